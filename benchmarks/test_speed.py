@@ -11,8 +11,8 @@ import torch
 
 from benchmarks import calls, memory
 from benchmarks.workloads import DEVICE, GROUPS, Workload
-from lstm_ext.cuda import backend, planner
-from lstm_ext.cuda.plan import Gpu, Plan, Problem
+from lstm_ext.backends.cuda import backend, planner
+from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -1,14 +1,28 @@
-// The arithmetic of one LSTM cell, forward and backward, for every CPU and GPU kernel.
+// The arithmetic of one cell, forward and backward, for every CPU and GPU kernel.
 #pragma once
 
 #include "portable.h"
 
 namespace lstm {
 
+// A GRU runs as a cell whose state c is its h. Its four gates are r, z, the candidate's input
+// product and the candidate's recurrent product, which take the places of i, f, g and o.
+enum class CellKind { kLstm, kGru };
+
 constexpr int kGates = 4;      // i, f, g, o
 constexpr int kPeepholes = 3;  // i, f, o
 // Gradients that are plain sums over steps and rows: the biases', then the peepholes'.
 constexpr int kSums = kGates + kPeepholes;
+
+// A weight or bias is this many blocks of `hidden` rows.
+INLINE constexpr int weight_blocks(CellKind kind) { return kind == CellKind::kGru ? 3 : kGates; }
+// The block of W_ih and b_ih, or of W_hh and b_hh, that feeds a gate. Negative for none.
+INLINE constexpr int input_block(CellKind kind, int gate) {
+  return gate < weight_blocks(kind) ? gate : -1;
+}
+INLINE constexpr int recurrent_block(CellKind kind, int gate) {
+  return kind == CellKind::kLstm || gate < 2 ? gate : gate == 3 ? 2 : -1;
+}
 
 // Math supplies Value (a scalar or a vector of cells), sigmoid and tanh.
 template <class Math>
@@ -18,6 +32,7 @@ struct Cell {
   Value bias[kGates];
   Value peephole[kPeepholes];
   bool has_peephole, has_forget_gate;
+  CellKind kind;
 
   struct Step {
     Value i, f, g, o, c, tanh_c, h;
@@ -34,6 +49,12 @@ struct Cell {
     Step s;
     s.i = Math::sigmoid(zi);
     s.f = has_forget_gate ? Math::sigmoid(zf) : Value{} + 1;
+    if (kind == CellKind::kGru) {
+      s.o = zo;
+      s.g = Math::tanh(z[2] + bias[2] + s.i * s.o);
+      s.h = s.tanh_c = s.c = s.g + s.f * (c_previous - s.g);
+      return s;
+    }
     s.g = Math::tanh(z[2] + bias[2]);
     s.c = s.f * c_previous + s.i * s.g;
     if (has_peephole) zo += peephole[2] * s.c;
@@ -50,13 +71,24 @@ struct Cell {
   };
 
   INLINE Jacobian linearize(const Value (&z)[kGates], Value c_previous) const {
-    const Step s = forward(z, c_previous);
+    return linearize(forward(z, c_previous), c_previous);
+  }
+
+  INLINE Jacobian linearize(const Step& s, Value c_previous) const {
     Jacobian j;
-    j.i_by_c = s.g * s.i * (1 - s.i);
-    j.f_by_c = c_previous * s.f * (1 - s.f);
-    j.g_by_c = s.i * (1 - s.g * s.g);
-    j.o_by_h = s.tanh_c * s.o * (1 - s.o);
-    j.c_by_h = s.o * (1 - s.tanh_c * s.tanh_c);
+    if (kind == CellKind::kGru) {
+      j.g_by_c = (1 - s.f) * (1 - s.g * s.g);
+      j.i_by_c = j.g_by_c * s.o * s.i * (1 - s.i);
+      j.f_by_c = (c_previous - s.g) * s.f * (1 - s.f);
+      j.o_by_h = j.g_by_c * s.i;
+      j.c_by_h = Value{} + 1;
+    } else {
+      j.i_by_c = s.g * s.i * (1 - s.i);
+      j.f_by_c = c_previous * s.f * (1 - s.f);
+      j.g_by_c = s.i * (1 - s.g * s.g);
+      j.o_by_h = s.tanh_c * s.o * (1 - s.o);
+      j.c_by_h = s.o * (1 - s.tanh_c * s.tanh_c);
+    }
     j.previous_by_c = s.f;
     if (has_peephole) {
       j.c_by_h += j.o_by_h * peephole[2];
@@ -68,15 +100,24 @@ struct Cell {
     return j;
   }
 
-  // Writes dz, moves dc one step back and adds this step's share to `sums`.
-  INLINE void backward(const Jacobian& j, Value dh, Value& dc, Value (&dz)[kGates],
-                       Value (&sums)[kSums]) const {
+  // Writes dz and moves dc one step back.
+  INLINE void backward(const Jacobian& j, Value dh, Value& dc, Value (&dz)[kGates]) const {
     const Value total = dc + dh * j.c_by_h;
     dz[0] = total * j.i_by_c;
     dz[1] = has_forget_gate ? total * j.f_by_c : Value{};
     dz[2] = total * j.g_by_c;
-    dz[3] = dh * j.o_by_h;
+    dz[3] = (kind == CellKind::kGru ? total : dh) * j.o_by_h;
     dc = total * j.previous_by_c;
+  }
+
+  INLINE void backward(const Jacobian& j, Value dh, Value& dc, Value (&dz)[kGates],
+                       Value (&sums)[kSums]) const {
+    backward(j, dh, dc, dz);
+    add_to_sums(j, dz, sums);
+  }
+
+  INLINE void add_to_sums(const Jacobian& j, const Value (&dz)[kGates],
+                          Value (&sums)[kSums]) const {
     UNROLL for (int gate = 0; gate < kGates; ++gate) sums[gate] += dz[gate];
     if (has_peephole) {
       sums[kGates] += dz[0] * j.c_previous;

@@ -1,6 +1,8 @@
-// One layer's work in one pass, as plain pointers. Every matrix is dense and row-major.
+// One layer's work in one pass, as plain pointers. Matrices are dense, row-major and time-major,
+// except for x and dy, which have strides.
 #pragma once
 
+#include "cell.h"
 #include "sequence.h"
 
 namespace lstm {
@@ -28,37 +30,54 @@ struct Array {
 
 struct Weights {
   Array ih, hh, bias_ih, bias_hh, hr, peephole;
+  Array ln_ih, ln_hh, ln_c, ln_c_bias;  // all or none
 };
 
-// A null input counts as zeros, and a null output is not computed.
+// A null input counts as zeros, and a null output is not computed. States and `keep` are indexed by
+// Sequence::origin. A GRU's c0 is its h0, it has no c_n, dc_n or dc0, and its dh0 takes both paths.
 struct Direction {
   bool reverse;
   const bool* keep;  // [batch, output] recurrent dropout mask
   Weights weights, gradients;
   Array h0, c0, h_n, c_n;
   Array dh0, dc0, dh_n, dc_n;
-  Array y, dy;  // this direction's columns of [lines, directions * output]
-  Array gates;  // [lines, 4 * hidden] pre-activations without bias; null to recompute them
-  Array cells;  // [lines, hidden] the wide cell state that entered each step
+  Array h0_copy;  // forward fills it, and backward gets it as h0
+  // This direction's columns of [lines, directions * output]. Backward has y only if it must
+  // recompute the gates, and otherwise rebuilds h from `gates` and `cells`.
+  Array y, dy;
+  // Likewise of [lines, directions * hidden]: the cell state after each step, zero in the padding.
+  Array c_steps, dc_steps;
+  // [lines, gate_width()] pre-activations without bias; null to recompute them. With layer
+  // normalisation they are W_ih x, then W_hh h, as they were before it.
+  Array gates;
+  Array cells;  // [lines, hidden] the cell state that entered each step
 };
+
+class WeightStore;
 
 struct Layer {
   Dtype dtype;
   Sequence sequence;
   i64 input, hidden, output;  // output is the projection's size, or hidden
   int directions;
+  CellKind kind;
   bool forget_gate;
   double keep_scale;
   Array x, dx;
+  Strides x_strides, dy_strides;
+  Array x_copy;        // forward fills it, densely, and backward gets it as x
+  WeightStore* store;  // where packed weights outlive the call, if they can never change
   Direction direction[2];
 
   INLINE i64 y_stride() const { return directions * output; }
   INLINE bool projected() const { return output != hidden; }
+  INLINE bool normalized() const { return bool(direction[0].weights.ln_ih); }
+  INLINE i64 gate_width() const { return (normalized() ? 2 : 1) * kGates * hidden; }
 
   // The h that feeds step t, before recurrent dropout: null stands for zeros.
   INLINE Array previous_h(const Direction& d, const Sequence& s, const Track& track, i64 t) const {
     if (!track.active(t) || track.cut(s, t)) return {nullptr, dtype};
-    if (t == track.first()) return d.h0 + track.row * output;
+    if (t == track.first()) return d.h0 + s.origin(track.row) * output;
     return d.y + s.line(track.before(t), track.row) * y_stride();
   }
 };

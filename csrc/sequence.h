@@ -10,10 +10,16 @@ namespace lstm {
 using Time = int;
 constexpr Time kMostSteps = 1 << 30;
 
+// Of a caller's tensor, in elements. Its last axis is dense. Packed input has no step stride.
+struct Strides {
+  i64 step, row;
+};
+
 // Inputs, outputs and saved state are matrices with one line for each stored (step, batch row).
 struct Sequence {
   i64 steps, batch, lines;
   i64 step_stride, row_stride;  // in lines
+  const i64* order;             // packed only, and null if it was sorted: each row's origin
   const i64* offsets;           // packed only: the first line of each step, then `lines`
   const i64* lengths;           // null if every row is `steps` long; never null if packed
   const bool* resets;
@@ -21,6 +27,13 @@ struct Sequence {
 
   INLINE i64 line(Time t, i64 row) const {
     return offsets ? offsets[t] + row : t * step_stride + row * row_stride;
+  }
+  INLINE i64 element(const Strides& strides, Time t, i64 row) const {
+    return offsets ? (offsets[t] + row) * strides.row : t * strides.step + row * strides.row;
+  }
+  // A row's place before packing sorted it. Clamped, since a GPU's table is checked only there.
+  INLINE i64 origin(i64 row) const {
+    return order ? greater(0, lesser(order[row], batch - 1)) : row;
   }
   INLINE Time length(i64 row) const {
     return lengths ? greater(0, lesser(lengths[row], steps)) : steps;
@@ -46,7 +59,8 @@ struct Track {
   INLINE bool cut(const Sequence& sequence, Time t) const {
     const Time marked = reverse ? t + 1 : t;
     return sequence.resets && t >= 0 && marked < length &&
-           sequence.resets[marked * sequence.reset_step_stride + row * sequence.reset_row_stride];
+           sequence.resets[marked * sequence.reset_step_stride +
+                           sequence.origin(row) * sequence.reset_row_stride];
   }
 };
 

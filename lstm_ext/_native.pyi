@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lstm_ext.config import Config, Rows
-from lstm_ext.cuda.resources import Geometry
+from lstm_ext.backends.cuda.resources import Geometry
+from lstm_ext.core.config import Config, Rows
 
 _Tensors = Sequence[Tensor | None]
 

@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import checks, kernels, routing
-from lstm_ext.config import Rows
+from lstm_ext.backends import passes
+from lstm_ext.core import checks
+from lstm_ext.core.config import Rows
+from lstm_ext.engines import routing
 from lstm_ext.modules import FusedLSTM, FusedLSTMCell
 
 
@@ -27,7 +29,7 @@ def explain(
     route = routing.choose(config, x, (*(() if hx is None else hx), *weights), lengths, resets)
     x = x.to(checks.compute_dtype(config, x, None if hx is None else hx[1]))
     lines = [f"{type(module).__name__} in {x.dtype} on {x.device} runs {route.description}."]
-    backend = kernels.backend_for(x)
+    backend = passes.backend_for(x)
     if backend and route is routing.KERNELS and batch:
         if not packed and x.dim() + config.is_cell == 2:
             config = config._replace(batch_first=False)

@@ -6,8 +6,9 @@ from typing import TypeVar
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import checks, stack
-from lstm_ext.config import Config, State, Weights, weight_fields
+from lstm_ext.core import checks
+from lstm_ext.core.config import Config, State, Weights, weight_fields
+from lstm_ext.engines import stack
 
 __all__ = ["Weights", "lstm", "lstm_cell"]
 

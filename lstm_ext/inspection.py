@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import kernels, portable, reference, routing, stack
-from lstm_ext.config import Config, Outputs, Rows, group_weights
+from lstm_ext import reference
+from lstm_ext.backends import passes
+from lstm_ext.core.config import Config, Outputs, Rows, group_weights
+from lstm_ext.engines import fallback, routing, stack
 from lstm_ext.reference import Gates
 
 
@@ -41,7 +43,7 @@ def record_gates(
 def _from_kernels(
     config: Config, rows: Rows, x: Tensor, h0: Any, c0: Any, weights: Sequence[Tensor]
 ) -> tuple[Outputs, list[Sequence[Tensor]]]:
-    outputs, (z, cells, _) = kernels.forward(config, rows, x, (h0, c0, *weights), True)
+    outputs, (z, cells, _) = passes.forward(config, rows, x, (h0, c0, *weights), True)
     assert z is not None and cells is not None
     sides: list[Sequence[Tensor]] = []
     for side, w in enumerate(group_weights(config, weights)):
@@ -51,7 +53,7 @@ def _from_kernels(
         )
     if rows.lengths is not None:
         steps = torch.arange(x.shape[int(config.batch_first)], device=x.device)
-        active = portable.from_padded(config, rows, (steps[:, None] < rows.lengths)[..., None])
+        active = fallback.from_padded(config, rows, (steps[:, None] < rows.lengths)[..., None])
         sides = [[torch.where(active, values, 0) for values in side] for side in sides]
     return outputs, sides
 
@@ -63,9 +65,9 @@ def _from_reference(
 
     def observe(steps: list[Gates]) -> None:
         ifgoc = list(zip(*steps, strict=True))[:5]
-        sides.append([portable.from_padded(config, rows, torch.stack(part)) for part in ifgoc])
+        sides.append([fallback.from_padded(config, rows, torch.stack(part)) for part in ifgoc])
 
-    return portable.run(config, rows, x, h0, c0, weights, observe), sides
+    return fallback.run(config, rows, x, h0, c0, weights, observe), sides
 
 
 def _like(input: Any, values: Tensor, transposed: bool) -> Any:

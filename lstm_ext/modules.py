@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import checks, inspection, routing, stack, stock, torch_private
-from lstm_ext.config import Config, State, weight_shapes
+from lstm_ext import inspection
+from lstm_ext.core import checks, torch_private
+from lstm_ext.core.config import Config, State, weight_shapes
+from lstm_ext.engines import routing, stack, stock
 from lstm_ext.reference import Gates
 
 CELL_OPTIONS = {

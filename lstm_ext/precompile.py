@@ -12,10 +12,10 @@ from typing import Any, get_args
 
 import torch
 
-from lstm_ext.cuda import backend, cache, planner
-from lstm_ext.cuda.gpus import GPUS
-from lstm_ext.cuda.kernel import Kernel, recurrence_kernel, support_kernel
-from lstm_ext.cuda.plan import Dtype, Gpu
+from lstm_ext.backends.cuda import backend, cache, planner
+from lstm_ext.backends.cuda.gpus import GPUS
+from lstm_ext.backends.cuda.kernel import Kernel, recurrence_kernel, support_kernel
+from lstm_ext.backends.cuda.plan import Dtype, Gpu
 from lstm_ext.modules import FusedLSTM, FusedLSTMCell
 
 

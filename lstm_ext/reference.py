@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lstm_ext.config import State, Weights
+from lstm_ext.core.config import State, Weights
 
 Linear = Callable[[Tensor, Tensor], Tensor]
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lstm_ext import FusedLSTM, reference
-from lstm_ext.config import group_weights
+from lstm_ext.core.config import group_weights
 
 MODES = {
     "tf32": torch.float32,  # the default on a GPU

@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
-from lstm_ext import _native, cpu
-from lstm_ext.cuda import backend, planner
-from lstm_ext.cuda.gpus import GPUS
+from lstm_ext import _native
+from lstm_ext.backends import cpu
+from lstm_ext.backends.cuda import backend, planner
+from lstm_ext.backends.cuda.gpus import GPUS
 from tests import emulator
 
 HAS_GPU = torch.cuda.is_available()

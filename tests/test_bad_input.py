@@ -6,14 +6,15 @@ from torch import nn, ones, tensor, zeros
 from torch.nn.utils.rnn import PackedSequence
 
 import lstm_ext
-from lstm_ext import FusedLSTM, FusedLSTMCell, functional, kernels
+from lstm_ext import FusedLSTM, FusedLSTMCell, functional
+from lstm_ext.backends import passes
 
 X, H = zeros(4, 3, 5), zeros(1, 3, 6)
 
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(kernels, "forward", lambda *_: pytest.fail("reached the kernels"))
+    monkeypatch.setattr(passes, "forward", lambda *_: pytest.fail("reached the kernels"))
 
 
 def packed(lines, sizes, *indices, width=5):

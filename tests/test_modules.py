@@ -12,7 +12,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import lstm_ext
-from lstm_ext import FusedLSTM, FusedLSTMCell, functional, kernels
+from lstm_ext import FusedLSTM, FusedLSTMCell, functional
+from lstm_ext.backends import passes
 from tests.helpers import assert_same, loss_of, pair, randn, tensors_in, values_and_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -251,7 +252,7 @@ def test_functional_matches_the_modules(device):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_reference_serves_devices_without_kernels(monkeypatch, packed):
-    monkeypatch.setattr(kernels, "backend_for", lambda x: None)
+    monkeypatch.setattr(passes, "backend_for", lambda x: None)
     ours, theirs = pair(5, 6, **OPTIONS[3], batch_first=True)
     x = pack_sequence([randn(n, 5) for n in (2, 4, 3)], False) if packed else randn(3, 4, 5)
     assert "no kernel serves" in lstm_ext.explain(ours, x)

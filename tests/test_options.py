@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lstm_ext import FusedLSTM, FusedLSTMCell, kernels
-from lstm_ext.cuda import backend
+from lstm_ext import FusedLSTM, FusedLSTMCell
+from lstm_ext.backends import passes
+from lstm_ext.backends.cuda import backend
 from tests.helpers import assert_same, pair, randn, tensors_in, values_and_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -239,5 +240,5 @@ def test_gates_obey_the_cell_equations(device, layout, monkeypatch):
         entering[0, :, :6] = entering[-1, :, 6:] = 0
         torch.testing.assert_close(c, f * entering + i * g)
         torch.testing.assert_close(h, o * c.tanh())
-    monkeypatch.setattr(kernels, "backend_for", lambda x: None)
+    monkeypatch.setattr(passes, "backend_for", lambda x: None)
     torch.testing.assert_close(tensors_in(layers), tensors_in(lstm.gates(*arguments)))

@@ -31,6 +31,7 @@ struct GateWeights {
       for (int gate = 0; gate < kPeepholes; ++gate) cell.peephole[gate] = part(w.peephole, gate);
       cell.has_peephole = bool(w.peephole);
       cell.has_forget_gate = layer.forget_gate;
+      cell.kind = layer.kind;
     }
   }
 

@@ -22,7 +22,7 @@ class BackwardPass : Pass {
 
   void run() {
     allocate();
-    if (plan_.resident) pack_weights();
+    if (geometry_.resident) pack_weights();
     if (layer_.dx && overlapping_chunks())
       session_.zero(layer_.dx.data, sequence_.lines * layer_.input * size_of(layer_.dtype));
     for (i64 chunk = 0; chunk < chunks_; ++chunk) {
@@ -32,7 +32,7 @@ class BackwardPass : Pass {
           recompute_ || wants_hh ? fed_for(launch_, capacity_) : std::vector<Fed>();
       for (int side = 0; recompute_ && side < layer_.directions; ++side)
         recompute_gates(side, fed[side]);
-      plan_.resident ? run_resident() : run_steps();
+      geometry_.resident ? run_resident() : run_steps();
       if (layer_.projected() && launch_.layer.direction[0].dh0)
         launch_by_line(session_.support.gather_entering_dh, launch_, 1);
       take_gradients(fed, chunk > 0);
@@ -62,16 +62,16 @@ class BackwardPass : Pass {
     const i64 hidden = layer_.hidden, batch = sequence_.batch;
     add_window(&Work::dz, gates_);
     if (recompute_) add_window(&Work::z, gates_);
-    if (layer_.projected() || !plan_.own_product) add_window(&Work::product, layer_.output);
+    if (layer_.projected() || !geometry_.own_product) add_window(&Work::product, layer_.output);
     if (layer_.projected()) {
       add_window(&Work::total_dh, layer_.output);
       for (Array Work::* field : {&Work::h, &Work::dh})
         windows_.push_back(
             {field, scratch(capacity_ * launch_.h_stride), launch_.h_stride, hidden});
     }
-    if (chunks_ > 1 || (!plan_.resident && sequence_.steps > 1))
+    if (chunks_ > 1 || (!geometry_.resident && sequence_.steps > 1))
       carry_ = scratch(layer_.directions * 2 * batch * hidden, wide(layer_.dtype));
-    launch_.slots = groups() * plan_.team_slots;
+    launch_.slots = groups() * geometry_.team_slots;
     for (int side = 0; side < layer_.directions; ++side) {
       const Direction& d = layer_.direction[side];
       Work& work = launch_.work[side];
@@ -151,7 +151,7 @@ class BackwardPass : Pass {
       }
       launch_step(launch);
       launch.add_sums = true;
-      if (plan_.own_product || (launch.step + 1 == steps && !wants_dh0)) continue;
+      if (geometry_.own_product || (launch.step + 1 == steps && !wants_dh0)) continue;
       for (int side = 0; side < layer_.directions; ++side)
         multiply_dz(side, step_of(side, launch.step, true));
     }

@@ -15,11 +15,11 @@ class ForwardPass : Pass {
       const Direction& d = layer_.direction[side];
       Work& work = launch_.work[side];
       work.h = layer_.projected() ? unprojected + side * layer_.hidden : d.y;
-      if (plan_.fuses_input) continue;
+      if (geometry_.fuses_input) continue;
       work.z = d.gates ? d.gates : scratch(sequence_.lines * gates_);
       take_input_product(side);
     }
-    plan_.resident ? run_resident() : run_steps();
+    geometry_.resident ? run_resident() : run_steps();
     if (layer_.projected()) launch_by_line(session_.support.gather_last_h, launch_, 1);
   }
 
@@ -45,7 +45,7 @@ class ForwardPass : Pass {
     const i64 steps = sequence_.steps, cells = sequence_.batch * layer_.hidden;
     const Array carry =
         steps > 1 ? scratch(layer_.directions * cells, wide(layer_.dtype)) : Array{};
-    for (int side = 0; !plan_.own_product && side < layer_.directions; ++side) {
+    for (int side = 0; !geometry_.own_product && side < layer_.directions; ++side) {
       launch_.work[side].product = scratch(sequence_.batch * gates_, wide(layer_.dtype));
     }
     for (Launch launch = launch_; launch.step < steps; ++launch.step) {
@@ -56,7 +56,7 @@ class ForwardPass : Pass {
         d.c_n = launch.step + 1 < steps ? carry + side * cells : layer_.direction[side].c_n;
         this_step.work[side].span = step_of(side, launch.step, false);
       }
-      if (!plan_.own_product) multiply_h(this_step);
+      if (!geometry_.own_product) multiply_h(this_step);
       launch_step(launch);
       for (int side = 0; side < layer_.directions; ++side) project(side, this_step.work[side].span);
     }

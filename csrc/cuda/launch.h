@@ -26,12 +26,14 @@ struct Span {
 // the span's.
 struct Work {
   Span span;
-  Array z;         // [lines, 4 * hidden] forward: the products so far; backward: all of them
-  Array dz;        // [lines, 4 * hidden]
-  Array h, dh;     // [lines, hidden] the cells' output before any projection, and its gradient
-  Array product;   // from cuBLAS: [batch, 4 * hidden] W_hh h, or [lines, output] dz W_hh
-  Array sums;      // [slots, kSums, hidden] wide partial sums
-  Array fed;       // [lines, output] the h that fed each step; [batch, output] for a single step
+  Array z;        // [lines, 4 * hidden] forward: the products so far; backward: all of them
+  Array dz;       // [lines, 4 * hidden]
+  Array h, dh;    // [lines, hidden] the cells' output before any projection, and its gradient
+  Array product;  // from cuBLAS: [batch, 4 * hidden] W_hh h, or [lines, output] dz W_hh
+  Array sums;     // [slots, kSums, hidden] wide partial sums
+  // [lines, output] the h that fed each step, with resets and dropout applied and zeros in the
+  // padding; [batch, output] for a single step. A backward recurrence that is given it fills it.
+  Array fed;
   Array x;         // [lines, input] x with its padding zeroed
   Array total_dh;  // [lines, output] the gradient of a projection's result
 };
@@ -39,7 +41,8 @@ struct Work {
 struct Launch {
   Layer layer;
   Work work[2];
-  i64 h_stride;    // of h and dh
+  i64 h_stride;  // of h and dh
+  i64 z_stride, dz_stride, fed_stride;
   i64 step;        // stepwise kernels: how many steps of the span went before
   i64 first_team;  // resident kernels
   i64 slots;       // of sums

@@ -7,9 +7,11 @@ Pass::Pass(Session& session, const Layer& layer, int depth)
       layer_(layer),
       sequence_(layer.sequence),
       recurrence_(session.recurrence(depth)),
-      plan_(recurrence_.geometry),
+      geometry_(recurrence_.geometry),
       gates_(4 * layer.hidden) {
   launch_.layer = layer;
+  launch_.z_stride = launch_.dz_stride = gates_;
+  launch_.fed_stride = layer.output;
   launch_.h_stride = layer.directions * layer.hidden;
   for (Work& work : launch_.work) work.span = {0, sequence_.steps};
 }
@@ -101,8 +103,8 @@ void Pass::launch_by_line(CUfunction function, const Launch& launch, i64 steps) 
 }
 
 void Pass::launch_step(const Launch& launch) const {
-  const i64 blocks = groups() * layer_.directions * plan_.team_blocks;
-  session_.launch(recurrence_.run, {blocks, plan_.threads, plan_.shared_bytes}, &launch);
+  const i64 blocks = groups() * layer_.directions * geometry_.team_blocks;
+  session_.launch(recurrence_.run, {blocks, geometry_.threads, geometry_.shared_bytes}, &launch);
 }
 
 // A projection is folded into the recurrent weights: W_hh (W_hr m) = (W_hh W_hr) m. The kernel then
@@ -114,8 +116,8 @@ void Pass::pack_weights() {
     session_.blas.multiply(dense(folded, gates_, layer_.hidden), recurrent_weights(side),
                            projection(side));
   }
-  const i64 warps = layer_.directions * plan_.team_blocks * plan_.threads / 32;
-  const i64 words = layer_.directions * plan_.fragment_bytes / sizeof(float);
+  const i64 warps = layer_.directions * geometry_.team_blocks * geometry_.threads / 32;
+  const i64 words = layer_.directions * geometry_.fragment_bytes / sizeof(float);
   const Array packed = scratch(words + 2 * warps, Dtype::kFloat32);
   launch.fragments = launch_.fragments = packed.data;
   launch.fragment_scales = launch_.fragment_scales = static_cast<float*>((packed + words).data);
@@ -128,16 +130,16 @@ void Pass::launch_resident(Launch launch) {
     if (layer_.projected()) d.h0 = d.h_n = d.dh0 = d.dh_n = {};
   }
   const i64 teams = groups() * layer_.directions;
-  const i64 at_once = plan_.cooperative ? lesser(plan_.teams_at_once, teams) : teams;
-  if (plan_.cooperative && !wire_)
-    wire_ = scratch(at_once * plan_.wire_bytes / sizeof(float), Dtype::kFloat32);
+  const i64 at_once = geometry_.cooperative ? lesser(geometry_.teams_at_once, teams) : teams;
+  if (geometry_.cooperative && !wire_)
+    wire_ = scratch(at_once * geometry_.wire_bytes / sizeof(float), Dtype::kFloat32);
   launch.wire = wire_.data;
   for (; launch.first_team < teams; launch.first_team += at_once) {
     const i64 count = lesser(at_once, teams - launch.first_team);
-    if (plan_.cooperative) session_.zero(launch.wire, count * plan_.wire_bytes);
+    if (geometry_.cooperative) session_.zero(launch.wire, count * geometry_.wire_bytes);
     session_.launch(recurrence_.run,
-                    {count * plan_.team_blocks, plan_.threads, plan_.shared_bytes,
-                     recurrence_.cluster(), plan_.cooperative},
+                    {count * geometry_.team_blocks, geometry_.threads, geometry_.shared_bytes,
+                     recurrence_.cluster(), geometry_.cooperative},
                     &launch);
   }
 }

@@ -46,13 +46,13 @@ class Pass {
   void launch_step(const Launch& launch) const;
   void pack_weights();
   void launch_resident(Launch launch);
-  i64 groups() const { return ceil_div(sequence_.batch, plan_.team_rows); }
+  i64 groups() const { return ceil_div(sequence_.batch, geometry_.team_rows); }
 
   Session& session_;
   const Layer& layer_;
   const Sequence& sequence_;
   const Recurrence& recurrence_;
-  const Geometry& plan_;
+  const Geometry& geometry_;
   const i64 gates_;  // 4 * hidden
   Launch launch_{};
 

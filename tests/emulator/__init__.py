@@ -7,6 +7,7 @@ barriers and deadlocks. It says nothing about speed or the GPU's memory ordering
 import ctypes
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -14,9 +15,9 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
-from lstm_ext import kernels
-from lstm_ext.cuda import backend, compiler
-from lstm_ext.cuda.device import Device
+from lstm_ext.backends import passes
+from lstm_ext.backends.cuda import backend, compiler
+from lstm_ext.backends.cuda.device import Device
 
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[1] / "build" / "emulator"
@@ -56,6 +57,16 @@ def build(files, units, flags, libraries=()):
     return str(library)
 
 
+def included_by(name, files):
+    """Only these files decide whether a kernel must be built again."""
+    found, wanted = {}, [name]
+    while wanted:
+        if (name := wanted.pop()) not in found:
+            found[name] = files[name]
+            wanted += re.findall(r'^#include "(.+)"', files[name], re.MULTILINE)
+    return found
+
+
 def own_files(*names):
     return {name: (HERE / name).read_text() for name in ("scheduler.h", "numbers.h", *names)}
 
@@ -86,11 +97,14 @@ def install(monkeypatch, gpu, edit=None):
         macros = [f"-D{name}={value}" for name, value in kernel.macros]
         extra = shlex.split(os.environ.get("EMULATOR_FLAGS", ""))
         return build(
-            files, [kernel.source], [*KERNEL_FLAGS, *extra, *macros], [library._name]
+            included_by(kernel.source, files),
+            [kernel.source],
+            [*KERNEL_FLAGS, *extra, *macros],
+            [library._name],
         ).encode()
 
     device = Device(0, library._name, library._name, build_kernel)
     monkeypatch.setattr(backend, "open_device", lambda index: device)
     monkeypatch.setattr(backend, "_blas_handle", lambda: 0)
-    monkeypatch.setattr(kernels, "cpu", backend)
+    monkeypatch.setattr(passes, "cpu", backend)
     return device

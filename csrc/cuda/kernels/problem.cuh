@@ -19,7 +19,7 @@ constexpr int kUsedSums = kPeephole ? kSums : kGates;
 // With what is known to be absent set to null, so that its code folds away.
 INLINE Sequence sequence_of(const Launch& launch) {
   Sequence sequence = launch.layer.sequence;
-  if (!kPacked) sequence.offsets = nullptr;
+  if (!kPacked) sequence.offsets = sequence.order = nullptr;
   if (!kRagged) sequence.lengths = nullptr;
   if (!kResets) sequence.resets = nullptr;
   return sequence;

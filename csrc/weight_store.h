@@ -1,0 +1,39 @@
+// Whatever a backend derives from a frozen layer's weights, kept from call to call.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+namespace lstm {
+
+class WeightStore {
+ public:
+  // The weights that an entry comes from, and what tells its form from their other forms.
+  using Key = std::pair<const void*, const void*>;
+
+  explicit WeightStore(bool int8) : int8(int8) {}
+
+  // The first call for a key runs make(), which returns a std::shared_ptr<T>. Threads that ask at
+  // the same time may each run it, since it may take the GIL and so cannot run under a lock.
+  template <class T, class Make>
+  const T& get(const Key& key, const Make& make) {
+    std::unique_lock lock(mutex_);
+    if (const auto found = entries_.find(key); found != entries_.end()) {
+      return *static_cast<const T*>(found->second.get());
+    }
+    lock.unlock();
+    const std::shared_ptr<const void> made = make();
+    const std::lock_guard again(mutex_);
+    return *static_cast<const T*>(entries_.emplace(key, made).first->second.get());
+  }
+
+  const bool int8;
+
+ private:
+  std::mutex mutex_;
+  std::map<Key, std::shared_ptr<const void>> entries_;
+};
+
+}  // namespace lstm

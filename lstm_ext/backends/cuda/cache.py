@@ -1,0 +1,66 @@
+"""Compiled kernels on disk. Any entry may be missing or damaged: it is then compiled again."""
+
+import hashlib
+import os
+import stat
+import tempfile
+import warnings
+from pathlib import Path
+
+import platformdirs
+
+from lstm_ext.backends.cuda import compiler
+from lstm_ext.backends.cuda.kernel import Kernel
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    return Path(os.environ.get("LSTM_EXT_CACHE") or platformdirs.user_cache_dir("lstm_ext"))
+
+
+def path_of(kernel: Kernel, arch: int) -> Path:
+    key = compiler.sources(), compiler.version(), kernel.source, compiler.options(kernel, arch)
+    return directory() / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.cubin"
+
+
+def cubin(kernel: Kernel, arch: int) -> bytes:
+    path = path_of(kernel, arch)
+    if (stored := read(path)) is not None:
+        return stored
+    compiled = compiler.compile_kernel(kernel, arch).cubin
+    try:
+        _write(path, compiled)
+    except OSError as error:
+        warnings.warn(
+            f"lstm_ext cannot keep compiled kernels in {path.parent} ({error.strerror}), so each "
+            "process will compile them again. Set LSTM_EXT_CACHE to a directory of your own.",
+            stacklevel=1,
+        )
+    return compiled
+
+
+def read(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            status, content = os.fstat(file.fileno()), file.read()
+    except OSError:
+        return None
+    # An entry is code that will run, so only this user or root may have been able to write it.
+    if status.st_uid not in (os.getuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return None
+    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return code if digest == _digest(path, code) else None
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _write(path: Path, code: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        partial = Path(scratch, path.name)
+        partial.write_bytes(_digest(path, code) + code)
+        partial.chmod(0o644)  # the directory decides who may read
+        partial.replace(path)

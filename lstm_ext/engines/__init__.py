@@ -1,0 +1,1 @@
+"""The ways to run a call, and the choice between them."""
