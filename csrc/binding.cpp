@@ -40,13 +40,11 @@ void read_sequence(Stack& stack, const py::tuple& config, const py::tuple& rows,
     const TensorView sizes(rows[kBatchSizes]);
     const i64* first = reinterpret_cast<const i64*>(sizes.start());
     stack.batch_sizes.assign(first, first + sizes.shape[0]);
-    s = {sizes.shape[0], first[0], x.shape[0], 0, 1};
+    s = {sizes.shape[0], first[0], x.shape[0]};
   } else if (config[kIsCell].cast<bool>()) {
-    s = {1, x.shape[0], x.shape[0], x.shape[0], 1};
-  } else if (config[kBatchFirst].cast<bool>()) {
-    s = {x.shape[1], x.shape[0], x.shape[0] * x.shape[1], 1, x.shape[1]};
+    s = {1, x.shape[0], x.shape[0]};
   } else {
-    s = {x.shape[0], x.shape[1], x.shape[0] * x.shape[1], x.shape[1], 1};
+    s = {x.shape[0], x.shape[1], x.shape[0] * x.shape[1]};
   }
   if (s.steps > kMostSteps) throw std::runtime_error("input has more than 2^30 steps");
   s.lengths = pointer_or_null<i64>(rows[kLengths]);
@@ -101,7 +99,7 @@ Stack read_stack(const py::tuple& config, const py::tuple& rows, const py::seque
 
 void read_saved(Stack& stack, const py::sequence& saved, Tensors& tensors) {
   stack.whole.direction[0].gates = tensors.input(saved[0]);
-  stack.whole.direction[0].cells = tensors.dense(saved[1], wide(tensors.dtype()));
+  stack.whole.direction[0].cells = tensors.input(saved[1]);
   stack.between = tensors.input(saved[2]);
 }
 

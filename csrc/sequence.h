@@ -1,4 +1,4 @@
-// Where a batch's steps lie, how long its rows are and where they reset. batch_first, packing,
+// Where a batch's steps lie, how long its rows are and where they reset. Strides, packing,
 // lengths, resets and reverse are all expressed here, for every CPU and GPU kernel.
 #pragma once
 
@@ -18,16 +18,13 @@ struct Strides {
 // Inputs, outputs and saved state are matrices with one line for each stored (step, batch row).
 struct Sequence {
   i64 steps, batch, lines;
-  i64 step_stride, row_stride;  // in lines
-  const i64* order;             // packed only, and null if it was sorted: each row's origin
-  const i64* offsets;           // packed only: the first line of each step, then `lines`
-  const i64* lengths;           // null if every row is `steps` long; never null if packed
+  const i64* order;    // packed only, and null if it was sorted: each row's origin
+  const i64* offsets;  // packed only: the first line of each step, then `lines`
+  const i64* lengths;  // null if every row is `steps` long; never null if packed
   const bool* resets;
   i64 reset_step_stride, reset_row_stride;
 
-  INLINE i64 line(Time t, i64 row) const {
-    return offsets ? offsets[t] + row : t * step_stride + row * row_stride;
-  }
+  INLINE i64 line(Time t, i64 row) const { return (offsets ? offsets[t] : t * batch) + row; }
   INLINE i64 element(const Strides& strides, Time t, i64 row) const {
     return offsets ? (offsets[t] + row) * strides.row : t * strides.step + row * strides.row;
   }

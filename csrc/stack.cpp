@@ -29,8 +29,8 @@ Layer layer_at(const Stack& stack, int depth, Array x, Array y, Array dy) {
   layer.x = x;
   if (depth > 0) layer.input = layer.y_stride();
   const Sequence& s = layer.sequence;
-  layer.x_strides = {s.step_stride * layer.input, s.row_stride * layer.input};
-  layer.dy_strides = {s.step_stride * layer.y_stride(), s.row_stride * layer.y_stride()};
+  layer.x_strides = {s.batch * layer.input, layer.input};
+  layer.dy_strides = {s.batch * layer.y_stride(), layer.y_stride()};
   const i64 batch = layer.sequence.batch, lines = layer.sequence.lines;
   for (int side = 0; side < layer.directions; ++side) {
     const int index = depth * layer.directions + side;

@@ -45,11 +45,12 @@ def _from_kernels(
 ) -> tuple[Outputs, list[Sequence[Tensor]]]:
     outputs, (z, cells, _) = passes.forward(config, rows, x, (h0, c0, *weights), True)
     assert z is not None and cells is not None
+    wide = torch.promote_types(x.dtype, torch.float32)
     sides: list[Sequence[Tensor]] = []
     for side, w in enumerate(group_weights(config, weights)):
         w = w._replace(weight_hr=None)
         sides.append(
-            reference.update(z[side].to(cells.dtype), cells[side], w, config.forget_gate)[:5]
+            reference.update(z[side].to(wide), cells[side].to(wide), w, config.forget_gate)[:5]
         )
     if rows.lengths is not None:
         steps = torch.arange(x.shape[int(config.batch_first)], device=x.device)

@@ -184,8 +184,7 @@ class BackwardWorker {
       V z[kGates], dz[kGates];
       UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] =
           load<Real>(saved, gate * gate_stride + unit, count);
-      const auto jacobian =
-          cell.linearize(z, load<Real>({cells.data, kDtypeOf<Real>}, unit, count));
+      const auto jacobian = cell.linearize(z, load<Real>(cells, unit, count));
       const V dh = projected ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
       cell.backward(jacobian, dh, dc_[slot][v], dz, sums_at(slot, v));
       UNROLL for (int gate = 0; gate < kGates; ++gate)

@@ -21,16 +21,14 @@ Array Pass::scratch(i64 elements, Dtype dtype) {
 }
 
 i64 Pass::first_line(Span span) const {
-  return session_.host_offsets ? session_.host_offsets[span.begin]
-                               : span.begin * sequence_.step_stride;
+  return session_.host_offsets ? session_.host_offsets[span.begin] : span.begin * sequence_.batch;
 }
 
 Matrix Pass::lines(Array matrix, i64 columns, i64 stride, Span span) const {
   const i64 first = first_line(span);
   const i64 count = session_.host_offsets ? session_.host_offsets[span.end] - first
                                           : span.steps() * sequence_.batch;
-  return {matrix + first * stride, count, columns,
-          span.steps() == 1 ? stride * sequence_.row_stride : stride};
+  return {matrix + first * stride, count, columns, stride};
 }
 
 Span Pass::step_of(int side, i64 step, bool backward) const {
@@ -52,8 +50,7 @@ Matrix Pass::projection(int side) const {
 
 std::optional<Pass::Fed> Pass::find_fed(int side, Span span) const {
   const Direction& d = layer_.direction[side];
-  const bool is_matrix = span.steps() == 1 || sequence_.row_stride == 1;
-  if (sequence_.lengths || sequence_.resets || d.keep || !is_matrix) return {};
+  if (sequence_.lengths || sequence_.resets || d.keep) return {};
   if (d.reverse ? span.end == sequence_.steps : span.begin == 0) {
     if (d.h0 && span.steps() == 1) return Fed{dense(d.h0, sequence_.batch, layer_.output), span};
     if (d.h0 || span.steps() == 1) return {};

@@ -15,8 +15,7 @@ class Pass {
   Array scratch(i64 elements, Dtype dtype);
   Array scratch(i64 elements) { return scratch(elements, layer_.dtype); }
 
-  // The lines of a span, within a matrix that is indexed by the layer's lines. The span must be
-  // one step, every step, or time-major.
+  // The lines of a span, within a matrix that is indexed by the layer's lines.
   Matrix lines(Array matrix, i64 columns, i64 stride, Span span) const;
   Matrix lines(Array matrix, i64 columns, Span span) const {
     return lines(matrix, columns, columns, span);

@@ -33,10 +33,10 @@ def allocate_results(config: Config, rows: Rows, x: Tensor, save: bool) -> tuple
     outputs = y, x.new_empty(*h_shape), x.new_empty(*c_shape)
     if not save:
         return outputs, (None, None, None)
-    count, wide = config.num_layers * sides, torch.promote_types(x.dtype, torch.float32)
+    count = config.num_layers * sides
     return outputs, (
         None if config.save_memory else x.new_empty(count, *lines, 4 * hidden),
-        x.new_empty(count, *lines, hidden, dtype=wide),
+        x.new_empty(count, *lines, hidden),
         x.new_empty(config.num_layers - 1, *y.shape) if config.num_layers > 1 else None,
     )
 

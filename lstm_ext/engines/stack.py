@@ -51,8 +51,7 @@ def run(
         x = x.to(checks.compute_dtype(config, x, c0))
     unbatched = not packed and x.dim() + config.is_cell == 2
     batch_first = config.batch_first and not (packed or unbatched)
-    # Recomputation works on runs of whole steps, and torch draws dropout masks time-major.
-    transposed = batch_first and (config.save_memory or config.dropout > 0)
+    transposed = batch_first
     if config.batch_first and (transposed or not batch_first):
         config = config._replace(batch_first=False)
     if transposed:

@@ -140,11 +140,11 @@ class Cells {
   const Member& me_;
   Shared& shared_;
   const GateColumns gates_, gate_gradients_;
-  const Columns<float> cells_;
+  const Columns<Scalar> cells_;
   const Columns<Scalar> h_, h_gradients_;
   // The next turn's, in flight.
   GateColumns::Line z_ = {};
-  Columns<float>::Line c_ = {};
+  Columns<Scalar>::Line c_ = {};
   Columns<Scalar>::Line dy_ = {};
   bool cut_ = false;
   float sums_[kWidth][kSums] = {};

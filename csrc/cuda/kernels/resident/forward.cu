@@ -143,7 +143,7 @@ class Cells {
   const Member& me_;
   Shared& shared_;
   const GateColumns products_, gates_;
-  const Columns<float> cells_;
+  const Columns<Scalar> cells_;
   const Columns<Scalar> h_;
   GateColumns::Line z_ = {};
   bool cut_ = false;
