@@ -24,12 +24,23 @@ namespace lstm::cuda {
 
 using emulator::barrier_expect, emulator::barrier_init, emulator::barrier_wait;
 using emulator::bits_of, emulator::float_of, emulator::from_half, emulator::to_half;
-using emulator::shuffle, emulator::sync_block, emulator::sync_cluster;
+using emulator::shuffle, emulator::sync_block, emulator::sync_cluster, emulator::sync_warp;
 
 inline int thread_index() { return emulator::running->thread; }
 inline u32 block_index() { return emulator::running->block; }
 inline i64 block_count() { return emulator::running->blocks; }
 inline void* shared_bytes() { return emulator::running->shared; }
+
+inline void sync_named(int name, int threads) { emulator::come_to_named(name, threads, true); }
+inline void arrive_named(int name, int threads) { emulator::come_to_named(name, threads, false); }
+template <int Count>
+void take_registers() {
+  emulator::set_registers(Count, true);
+}
+template <int Count>
+void give_registers() {
+  emulator::set_registers(Count, false);
+}
 
 template <class T>
 T* in_global(T* pointer) {

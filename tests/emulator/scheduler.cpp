@@ -19,7 +19,7 @@ const Place* running;
 
 namespace {
 
-constexpr int kStackBytes = 96 << 10;
+constexpr int kStackBytes = 96 << 10, kRegisters = 64 << 10;
 
 struct Barrier {
   int members = 0, arrived = 0;
@@ -38,7 +38,12 @@ struct Fibre;
 struct Warp {
   Barrier barrier;
   Fibre* lanes[32];
-  int block;
+  int block, registers;
+};
+
+struct NamedBarrier {
+  Barrier barrier;  // of warps
+  u32 present = 0;  // a bit for each
 };
 
 struct alignas(16) Line {
@@ -47,6 +52,8 @@ struct alignas(16) Line {
 
 struct Block {
   Barrier barrier;
+  NamedBarrier named[16];
+  u32 spare_registers = 0;  // for each lane
   std::vector<Line> shared;
 };
 
@@ -110,6 +117,12 @@ void wait_for_change(const u32& word) {
   suspend();
 }
 
+// Never returns to the kernel.
+void fail(const char* why) {
+  fault = why;
+  wait_for_change(current->value);
+}
+
 // Returns true in the last thread to arrive, which does not wait.
 bool arrive(Barrier& barrier) {
   ++barrier.arrived;
@@ -154,9 +167,11 @@ __attribute__((noinline)) void resume(Fibre* fibre) {
 
 // As far as it can go, which puts it as far ahead of the others as the code allows.
 bool run_warp(Warp& warp) {
+  const u32 order = generator() % 32;
   for (bool ever = false;; ever = true) {
     bool moved = false;
-    for (Fibre* lane : warp.lanes) {
+    for (u32 index = 0; index < 32; ++index) {
+      Fibre* const lane = warp.lanes[index ^ order];
       if (can_run(*lane)) resume(lane), moved = true;
     }
     if (!moved) return ever;
@@ -217,6 +232,7 @@ void start_blocks(long long first, long long total, int count, int threads, int 
     fibre.warp->lanes[index % 32] = &fibre;
     fibre.warp->barrier = {32};
     fibre.warp->block = index / threads;
+    fibre.warp->registers = std::min(256, kRegisters / threads / 8 * 8);
     fibre.place = {index % threads, first + index / threads, total, fibre.block->shared.data()};
     fibre.finished = false;
     fibre.watched = nullptr;
@@ -231,8 +247,39 @@ T* in_block(Block& block, void* local) {
 
 }  // namespace
 
+void sync_warp() { arrive(current->warp->barrier); }
 void sync_block() { arrive(current->block->barrier); }
 void sync_cluster() { arrive(cluster_barrier); }
+
+void come_to_named(int name, int threads, bool wait) {
+  if (name < 1 || name > 15 || threads % 32 || !threads) return fail("a bad named barrier");
+  if (arrive(current->warp->barrier)) {
+    NamedBarrier& named = current->block->named[name];
+    const u32 bit = 1u << current->place.thread / 32;
+    if (named.present & bit) fail("a warp came to a named barrier twice");
+    if (named.present && named.barrier.members != threads / 32) fail("barrier counts differ");
+    for (Fibre* lane : current->warp->lanes) lane->result = named.barrier.round;
+    named.barrier.members = threads / 32;
+    ++named.barrier.arrived;
+    named.present = named.barrier.release_if_full() ? 0 : named.present | bit;
+  }
+  const u32& round = current->block->named[name].barrier.round;
+  if (wait && round == current->result) wait_for_change(round);
+}
+
+void set_registers(int count, bool more) {
+  Warp& warp = *current->warp;
+  if (arrive(warp.barrier)) {
+    const int wanted = count - warp.registers;
+    if (count % 8 || count < 24 || count > 256 || (more ? wanted < 0 : wanted > 0))
+      fail("a bad register count");
+    u32& spare = current->block->spare_registers;
+    while (int(spare) < wanted) wait_for_change(spare);
+    spare -= wanted;
+    warp.registers = count;
+  }
+  sync_warp();
+}
 
 u32 shuffle(u32 value, int lane) {
   current->value = value;

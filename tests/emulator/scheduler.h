@@ -16,8 +16,11 @@ struct Place {
 };
 extern const Place* running;
 
+void sync_warp();
 void sync_block();
 void sync_cluster();
+void come_to_named(int name, int threads, bool wait);
+void set_registers(int count, bool more);
 u32 shuffle(u32 value, int lane);
 void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1);
 void store_late(u64* to, u64 value);

@@ -20,6 +20,27 @@ INLINE void* shared_bytes() { return dynamic_shared; }
 INLINE void sync_block() { __syncthreads(); }
 INLINE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+// Warps with roles. Named barriers are 1 to 15, and whole warps take part in them.
+
+INLINE void sync_warp() { __syncwarp(); }
+// Waits until `threads` threads have come to barrier `name`, and sees what they stored.
+INLINE void sync_named(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+// Counts without waiting. The warp must not come to this barrier again before it has opened.
+INLINE void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+// For sm_90a. Every warp of a warpgroup sets the same count, a multiple of 8 from 24 to 256.
+template <int Count>
+INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+INLINE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
 // Lets the compiler use global, not generic, loads and stores.
 template <class T>
 INLINE T* in_global(T* pointer) {
