@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lstm_ext.backends.cuda.resources import Geometry
+from lstm_ext.backends.cuda.geometry import Geometry
 from lstm_ext.core.config import Config, Rows
 
 _Tensors = Sequence[Tensor | None]

@@ -14,7 +14,7 @@ import torch
 
 from lstm_ext.backends.cuda import backend, cache, planner
 from lstm_ext.backends.cuda.gpus import GPUS
-from lstm_ext.backends.cuda.kernel import Kernel, recurrence_kernel, support_kernel
+from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Dtype, Gpu
 from lstm_ext.modules import FusedLSTM, FusedLSTMCell
 
@@ -67,7 +67,7 @@ def needed_kernels(
         problems = backend.problems(config, dtype, backward, exact, one_step, *rows)
         for problem, batch, gpu in product(problems, arguments.batch, gpus):
             plan = planner.choose(problem, batch, gpu)
-            yield recurrence_kernel(problem, plan)
+            yield plan.kernel()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@
 
 namespace lstm::cuda {
 
-// Mirrors lstm_ext.cuda.plan.Geometry.
+// Mirrors lstm_ext/backends/cuda/geometry.py.
 struct Geometry {
   bool resident, cooperative, own_product, fuses_input;
   int threads, shared_bytes;

@@ -11,9 +11,10 @@ constexpr int kFusedInput = FUSED_INPUT;  // the input size, if the kernel multi
 constexpr bool kExact = EXACT;            // float32 may not round its operands to 11 bits
 constexpr bool kPacked = PACKED, kRagged = RAGGED, kResets = RESETS, kDropout = DROPOUT;
 constexpr bool kPeephole = PEEPHOLE, kForgetGate = FORGET_GATE, kProjected = PROJECTED;
-constexpr int kWarps = WARPS, kThreads = kWarp * kWarps;
-constexpr int kTiles = TILES, kRows = 8 * kTiles;  // batch rows that a block takes at once
-constexpr int kUnits = UNITS;                      // hidden units that a block owns
+constexpr CellKind kKind = GRU ? CellKind::kGru : CellKind::kLstm;
+constexpr bool kLayerNorm = LAYER_NORM;
+constexpr bool kStates = STATES;       // false if c_steps and dc_steps are null
+constexpr bool kFillsFed = FILLS_FED;  // false if a backward kernel's Work::fed is null
 constexpr int kUsedSums = kPeephole ? kSums : kGates;
 
 // With what is known to be absent set to null, so that its code folds away.
@@ -62,15 +63,20 @@ using UnitCell = Cell<Activations<Real>>;
 INLINE Real cell_parameter(const Weights& w, int index, int unit) {
   if (unit >= kHidden) return 0;
   if (index >= kGates) return read(w.peephole, (index - kGates) * kHidden + unit);
-  return read(w.bias_ih, index * kHidden + unit) + read(w.bias_hh, index * kHidden + unit);
+  const auto bias = [&](Array from, int block) {
+    return block < 0 ? 0 : read(from, block * kHidden + unit);
+  };
+  return bias(w.bias_ih, input_block(kKind, index)) +
+         bias(w.bias_hh, recurrent_block(kKind, index));
 }
 
 template <class Parameter>
 INLINE UnitCell make_cell(const Parameter& parameter) {
-  UnitCell cell{{}, {}, kPeephole, kForgetGate};
+  UnitCell cell{{}, {}, kPeephole, kForgetGate, kKind};
   UNROLL for (int gate = 0; gate < kGates; ++gate) cell.bias[gate] = parameter(gate);
-  UNROLL for (int gate = 0; gate < kUsedSums - kGates; ++gate) cell.peephole[gate] =
-      parameter(kGates + gate);
+  UNROLL for (int gate = 0; gate < kUsedSums - kGates; ++gate) {
+    cell.peephole[gate] = parameter(kGates + gate);
+  }
   return cell;
 }
 

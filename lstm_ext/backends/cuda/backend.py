@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import cache as disk_cache
-from lstm_ext.backends.cuda import planner, resources
+from lstm_ext.backends.cuda import planner
 from lstm_ext.backends.cuda.device import Device
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Problem
 from lstm_ext.core import torch_private
@@ -142,21 +142,5 @@ def describe(config: Config, rows: Rows, x: Tensor) -> list[str]:
             title = (
                 f"{'backward' if backward else 'forward'}, {'later layers' if layer else 'layer 0'}"
             )
-            lines.append(f"{title}: {describe_choice(problem, rows.batch, gpu)}")
+            lines.append(f"{title}: {planner.describe_choice(problem, rows.batch, gpu)}")
     return lines
-
-
-def describe_choice(problem: Problem, batch: int, gpu: Gpu) -> str:
-    leaders = planner.family_leaders(planner.ranked(problem, batch, gpu))
-    plan = leaders[0][0]
-    ranking = ", ".join(f"{leader.family} {cycles:.0f}" for leader, cycles in leaders)
-    text = (
-        f"{plan.family} kernel for sm_{gpu.arch}, {resources.team_blocks(problem, plan)} block(s) "
-        f"of {plan.units} units for each {plan.rows * plan.phases} rows"
-        f"{', with the input product fused' * plan.fuses_input}"
-        f"{', in true float32' * problem.exact}. Modelled cycles a step: {ranking}."
-    )
-    if not any(leader.resident for leader, _ in leaders):
-        reason = planner.why_not_resident(problem, gpu) or "W_hh does not fit on this GPU's chip"
-        text += f" No resident kernel: {reason}."
-    return text

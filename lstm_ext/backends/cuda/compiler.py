@@ -42,7 +42,8 @@ def version() -> tuple[int, int]:
 
 def options(kernel: Kernel, arch: int) -> list[str]:
     macros = [f"-D{name}={value}" for name, value in kernel.macros]
-    return [f"-arch=sm_{arch}", "-std=c++17", "-default-device", "--ptxas-options=-v", *macros]
+    target = f"-arch=sm_{arch}{kernel.arch_suffix}"
+    return [target, "-std=c++17", "-default-device", "--ptxas-options=-v", *macros]
 
 
 def compile_kernel(kernel: Kernel, arch: int) -> Compiled:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from lstm_ext import _native
-from lstm_ext.backends.cuda import planner, resources
-from lstm_ext.backends.cuda.kernel import Kernel, recurrence_kernel, support_kernel
+from lstm_ext.backends.cuda import planner
+from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Problem
 
 _LARGEST_CLUSTER = 16
@@ -50,10 +50,10 @@ class Device:
     def _recurrence(self, problem: Problem, batch: int) -> _native.Recurrence:
         gpu = self.gpu(problem.dtype)
         plan = planner.choose(problem, batch, gpu)
-        kernel = recurrence_kernel(problem, plan)
+        kernel = plan.kernel()
         with self._lock:
             if kernel not in self._loaded:
                 cubin = self._build(kernel, self.arch)
-                geometry = resources.geometry(problem, plan, gpu)
+                geometry = plan.geometry(gpu)
                 self._loaded[kernel] = _native.Recurrence(self.native, cubin, geometry)
             return self._loaded[kernel]

@@ -1,9 +1,17 @@
-"""What a kernel is asked to do, on which GPU, and one way to do it."""
+"""What a kernel is asked to do, on which GPU, and what every way of doing it can tell."""
 
-from typing import Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
 
-Dtype = Literal["float32", "float64", "float16", "bfloat16"]
-Family = Literal["block", "cluster", "grid", "cell", "cell+cublas"]
+from lstm_ext.backends.cuda.geometry import Geometry
+from lstm_ext.backends.cuda.kernel import Dtype as Dtype
+from lstm_ext.backends.cuda.kernel import Kernel, Macros, dtype_macros
+
+# From a batch size to the microseconds that one step takes in all directions. It includes the
+# input product, wherever that is taken, and leaves out the products that give gradients.
+Cost = Callable[[int], float]
 
 
 class Gpu(NamedTuple):
@@ -31,6 +39,10 @@ class Problem(NamedTuple):
     dropout: bool = False
     peephole: bool = False
     forget_gate: bool = True
+    gru: bool = False
+    layer_norm: bool = False
+    states: bool = False  # forward fills c_steps, and backward may be given dc_steps
+    fills_fed: bool = False  # backward may be given Work::fed
 
     @property
     def projected(self) -> bool:
@@ -40,39 +52,48 @@ class Problem(NamedTuple):
     def element_bytes(self) -> int:
         return {"float32": 4, "float64": 8}.get(self.dtype, 2)
 
-    @property
-    def parts(self) -> int:
-        """How many 16-bit operands stand for one value in a resident kernel."""
-        return 2 if self.exact else 1
+    def macros(self, fuses_input: bool) -> Macros:
+        """What csrc/cuda/kernels/problem.cuh reads."""
+        sizes = {"HIDDEN": self.hidden, "FUSED_INPUT": self.input if fuses_input else 0}
+        facts = {name.upper(): int(getattr(self, name)) for name in _COMPILED_FACTS}
+        return dtype_macros(self.dtype) | sizes | facts
 
 
-class Plan(NamedTuple):
-    """The names are those of csrc/cuda/kernels/problem.cuh and team.cuh."""
+_COMPILED_FACTS = (
+    *("exact", "packed", "ragged", "resets", "dropout", "peephole", "forget_gate", "projected"),
+    *("gru", "layer_norm", "states", "fills_fed"),
+)
 
-    family: Family
-    units: int
-    tiles: int
-    warps: int = 8
-    fuses_input: bool = False
-    tensor_cores: bool = True
-    # Resident families only.
-    phases: int = 1
-    width: int = 1
-    depth_warps: int = 1
-    held: int = 0
-    input_held: int = 0
 
-    @property
-    def resident(self) -> bool:
-        return self.family in ("block", "cluster", "grid")
+@dataclass(frozen=True)
+class Plan(ABC):
+    """One way to run a problem. Each module of `families` has a subclass, with its own choices."""
 
-    @property
-    def rows(self) -> int:
-        return 8 * self.tiles
+    resident: ClassVar[bool]  # whether W_hh stays on the chip for the whole sequence
 
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps
+    problem: Problem
+    family: str
+
+    @abstractmethod
+    def kernel(self) -> Kernel: ...
+
+    @abstractmethod
+    def geometry(self, gpu: Gpu) -> Geometry: ...
+
+    @abstractmethod
+    def cost(self, gpu: Gpu) -> Cost: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """How the work is divided, for `explain`."""
+
+    def kernel_in(self, folder: str, macros: Macros, arch_suffix: Literal["", "a"] = "") -> Kernel:
+        name = "backward" if self.problem.backward else "forward"
+        return Kernel(f"cuda/kernels/{folder}/{name}.cu", tuple(macros.items()), arch_suffix)
+
+    def choices(self, *names: str) -> Macros:
+        """These attributes, as macros."""
+        return {name.upper(): int(getattr(self, name)) for name in names}
 
 
 def ceil_div(a: int, b: int) -> int:

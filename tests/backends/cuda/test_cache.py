@@ -11,7 +11,7 @@ import torch
 from lstm_ext import FusedLSTM, precompile
 from lstm_ext.backends.cuda import backend, cache, compiler, planner
 from lstm_ext.backends.cuda.gpus import GPUS
-from lstm_ext.backends.cuda.kernel import recurrence_kernel, support_kernel
+from lstm_ext.backends.cuda.kernel import support_kernel
 
 KERNEL = support_kernel("float32")
 
@@ -89,7 +89,7 @@ def test_precompile_covers_the_models_calls(compilations, capsys):
     for backward in False, True:
         for problem in backend.problems(config, torch.float16, backward, *[False] * 5):
             plan = planner.choose(problem, 4, GPUS["A100"])
-            kernel = recurrence_kernel(problem, plan)
+            kernel = plan.kernel()
             assert cache.read(cache.path_of(kernel, 80))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from lstm_ext.backends.cuda import compiler, planner
 from lstm_ext.backends.cuda.gpus import GPUS
-from lstm_ext.backends.cuda.kernel import Kernel, recurrence_kernel, support_kernel
+from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Problem
 
 CARDS = ["T4", "A100", "RTX 3090", "L4", "H100", "B200", "RTX 5090"]
@@ -41,7 +41,7 @@ def test_plans_compile_without_spills(card, row):
     for backward in False, True:
         problem = Problem(backward, *shape, **options)
         plan = planner.choose(problem, batch, GPUS[card])
-        kernel = recurrence_kernel(problem, plan)
+        kernel = plan.kernel()
         cubin, log = compiler.compile_kernel(kernel, GPUS[card].arch)
         assert cubin.startswith(b"\x7fELF") and "warning" not in log, log
         if plan.resident:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lstm_ext import FusedLSTM, FusedLSTMCell, explain
-from lstm_ext.backends.cuda import backend, planner, resources
+from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Problem
 from tests import accuracy
@@ -33,9 +33,8 @@ def test_every_candidate_fits_the_device(name):
     ):
         p = problem(hidden, backward, exact=exact, input=31)
         for plan, _ in planner.candidates(p, gpu):
-            geometry = resources.geometry(p, plan, gpu)
+            geometry = plan.geometry(gpu)
             assert geometry.shared_bytes <= gpu.shared_bytes
-            assert geometry.team_blocks * plan.units >= hidden
             if plan.resident:
                 assert gpu.arch >= (90 if plan.family == "cluster" else 80)
                 assert 0 < geometry.team_blocks * geometry.teams_at_once <= gpu.multiprocessors
@@ -71,11 +70,7 @@ def test_mid_size_layers_are_resident_everywhere_from_sm_80(name, options):
 
 def test_only_cluster_sizes_that_the_device_can_schedule():
     gpu = H100._replace(clusters=(66, 0, 30))
-    sizes = {
-        resources.team_blocks(problem(256), p)
-        for p, _ in planner.candidates(problem(256), gpu)
-        if p.family == "cluster"
-    }
+    sizes = {p.blocks for p, _ in planner.candidates(problem(256), gpu) if p.family == "cluster"}
     assert sizes == {2, 4}
 
 

@@ -10,6 +10,9 @@ namespace lstm::cuda {
 enum class Exchange { kBlock, kCluster, kGrid };
 
 constexpr Exchange kExchange = Exchange::EXCHANGE;
+constexpr int kWarps = WARPS, kThreads = kWarp * kWarps;
+constexpr int kTiles = TILES, kRows = 8 * kTiles;  // batch rows that a block takes at once
+constexpr int kUnits = UNITS;                      // hidden units that a block owns
 constexpr int kBlocks = (kHidden + kUnits - 1) / kUnits, kPaddedHidden = kBlocks * kUnits;
 constexpr int kPhases = PHASES;
 constexpr int kWidth = WIDTH;  // consecutive units that a thread updates

@@ -5,6 +5,9 @@
 
 namespace lstm::cuda {
 
+constexpr int kWarps = WARPS, kThreads = kWarp * kWarps;
+constexpr int kTiles = TILES, kRows = 8 * kTiles;  // batch rows that a block takes at once
+constexpr int kUnits = UNITS;                      // hidden units that a block owns
 constexpr int kOutput = OUTPUT;
 constexpr bool kOwnProduct = OWN_PRODUCT;  // false leaves the products to cuBLAS
 constexpr bool kTensorCores = TENSOR_CORES;
