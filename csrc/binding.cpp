@@ -160,7 +160,7 @@ cuda::Geometry read_geometry(py::handle from) {
 #define READ(field) g.field = from.attr(#field).cast<decltype(g.field)>()
   READ(resident), READ(cooperative), READ(own_product), READ(fuses_input), READ(threads);
   READ(shared_bytes), READ(team_blocks), READ(team_rows), READ(team_slots), READ(teams_at_once);
-  READ(fragment_bytes), READ(wire_bytes);
+  READ(projects), READ(pack_blocks), READ(fragment_bytes), READ(wire_bytes);
 #undef READ
   return g;
 }

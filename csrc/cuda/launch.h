@@ -1,7 +1,11 @@
-// The arguments of the CUDA kernels, shared with the host.
+// What the host and a recurrence kernel agree on. A family's module has the kernel `run`, which
+// takes a Launch, and if it packs its weights the kernel `prepare`, which takes a Preparation.
+//
+// States and `keep` are indexed by Sequence::origin. The host makes x_copy and h0_copy. Whatever
+// its stride, every row is aligned at least as well as it would be in a dense matrix.
 #pragma once
 
-#include "layer.h"
+#include "cuda/chores.h"
 
 namespace lstm::cuda {
 
@@ -26,38 +30,54 @@ struct Span {
 // the span's.
 struct Work {
   Span span;
-  Array z;        // [lines, 4 * hidden] forward: the products so far; backward: all of them
-  Array dz;       // [lines, 4 * hidden]
-  Array h, dh;    // [lines, hidden] the cells' output before any projection, and its gradient
-  Array product;  // from cuBLAS: [batch, 4 * hidden] W_hh h, or [lines, output] dz W_hh
-  Array sums;     // [slots, kSums, hidden] wide partial sums
-  // [lines, output] the h that fed each step, with resets and dropout applied and zeros in the
-  // padding; [batch, output] for a single step. A backward recurrence that is given it fills it.
+  // [lines, 4 * hidden]. Forward, it holds W_ih x, with a GRU's last slot undefined, and may be the
+  // memory of Direction::gates. Backward, it holds the gates, and may be the memory of dz.
+  Array z;
+  Array dz;  // zero in the padding
+  // [lines, hidden] the cells' output before any projection, and its gradient. Backward fills h,
+  // with zeros in the padding, only for a projection.
+  Array h, dh;
+  // [slots, kSums, hidden] wide partial sums, which the host adds up. Team number g of a direction
+  // writes all of its Geometry::team_slots, from slot g * team_slots on.
+  Array sums;
+  // [lines, output] the h that fed each step: h0 or the step before's, with resets and dropout
+  // applied, and zeros in the padding. A backward kernel that is given it fills it. It never is
+  // with a projection, or with a span that is not the whole sequence.
   Array fed;
-  Array x;         // [lines, input] x with its padding zeroed
-  Array total_dh;  // [lines, output] the gradient of a projection's result
+  Array x;                // [lines, input] x with its padding zeroed
+  Array total_dh;         // [lines, output] the gradient of a projection's result
+  Array product;          // from cuBLAS: [batch, 4 * hidden] W_hh h, or [lines, output] dz W_hh
+  const void* fragments;  // what `prepare` made of this direction's weights
 };
 
 struct Launch {
   Layer layer;
   Work work[2];
-  i64 h_stride;  // of h and dh
-  i64 z_stride, dz_stride, fed_stride;
-  i64 step;        // stepwise kernels: how many steps of the span went before
-  i64 first_team;  // resident kernels
-  i64 slots;       // of sums
-  bool add_sums;   // false overwrites them
-  void *fragments, *wire;
-  float* fragment_scales;
+  i64 z_stride;  // of z, dz and Direction::gates: always directions * 4 * hidden
+  i64 h_stride;  // of h, c_steps and dc_steps: always directions * hidden
+  i64 fed_stride;
+  Strides dh_strides;  // for Sequence::element
+  i64 step;            // stepwise kernels: how many steps of the span went before
+  i64 first_team;      // resident kernels
+  i64 slots;           // of sums
+  bool add_sums;       // false overwrites them
+  void* wire;          // Geometry::wire_bytes of zeros for each team of this launch
 };
 
-// A host table travels as kernel arguments, which neither waits for the stream nor breaks a graph.
-struct TablePiece {
-  static constexpr int kCapacity = 500;
-  i64* destination;
-  i64 count;
-  i64 values[kCapacity];
+// One direction of one layer, for Geometry::pack_blocks blocks to pack.
+struct Packing {
+  Array ih, hh, hr;  // unless the kernel projects, hh is W_hh W_hr
+  void* fragments;   // Geometry::fragment_bytes
 };
+
+struct Preparation {
+  static constexpr int kCapacity = 8;
+  int count, pack_blocks;
+  Packing packings[kCapacity];
+  Chores chores;
+  TablePiece table;
+};
+static_assert(sizeof(Preparation) <= 4096 && sizeof(Launch) <= 4096);
 
 struct Conversion {
   Array from, to;
@@ -65,8 +85,8 @@ struct Conversion {
 };
 
 constexpr int kSupportThreads = 256;
-constexpr int kPackThreads = 512;
 constexpr int kSumThreads = 512, kSumColumns = 8;
-constexpr int kSupportSharedBytes = kSumThreads * sizeof(double);  // also enough for packing
+constexpr int kPackThreads = kChoreThreads;
+constexpr int kSupportSharedBytes = kChoreThreads * sizeof(double);  // `prepare` has this much
 
 }  // namespace lstm::cuda

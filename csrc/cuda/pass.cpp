@@ -10,7 +10,9 @@ Pass::Pass(Session& session, const Layer& layer, int depth)
       geometry_(recurrence_.geometry),
       gates_(4 * layer.hidden) {
   launch_.layer = layer;
-  launch_.z_stride = launch_.dz_stride = gates_;
+  launch_.z_stride = gates_;
+  launch_.dh_strides = {sequence_.batch * layer.directions * layer.hidden,
+                        layer.directions * layer.hidden};
   launch_.fed_stride = layer.output;
   launch_.h_stride = layer.directions * layer.hidden;
   for (Work& work : launch_.work) work.span = {0, sequence_.steps};
@@ -107,18 +109,22 @@ void Pass::launch_step(const Launch& launch) const {
 // A projection is folded into the recurrent weights: W_hh (W_hr m) = (W_hh W_hr) m. The kernel then
 // runs a plain LSTM on the unprojected output m, with one exchange in each step instead of two.
 void Pass::pack_weights() {
-  Launch launch = launch_;
-  for (int side = 0; layer_.projected() && side < layer_.directions; ++side) {
-    const Array folded = launch.layer.direction[side].weights.hh = scratch(gates_ * layer_.hidden);
-    session_.blas.multiply(dense(folded, gates_, layer_.hidden), recurrent_weights(side),
-                           projection(side));
+  Preparation preparation{layer_.directions, geometry_.pack_blocks};
+  for (int side = 0; side < layer_.directions; ++side) {
+    const Weights& weights = layer_.direction[side].weights;
+    Packing& packing = preparation.packings[side] = {weights.ih, weights.hh, weights.hr};
+    if (layer_.projected()) {
+      launch_.layer.direction[side].weights.hh = packing.hh = scratch(gates_ * layer_.hidden);
+      session_.blas.multiply(dense(packing.hh, gates_, layer_.hidden), recurrent_weights(side),
+                             projection(side));
+    }
+    launch_.work[side].fragments = packing.fragments =
+        scratch(ceil_div(geometry_.fragment_bytes, 4), Dtype::kFloat32).data;
   }
-  const i64 warps = layer_.directions * geometry_.team_blocks * geometry_.threads / 32;
-  const i64 words = layer_.directions * geometry_.fragment_bytes / sizeof(float);
-  const Array packed = scratch(words + 2 * warps, Dtype::kFloat32);
-  launch.fragments = launch_.fragments = packed.data;
-  launch.fragment_scales = launch_.fragment_scales = static_cast<float*>((packed + words).data);
-  session_.launch(recurrence_.pack_weights, {warps, kPackThreads, kSupportSharedBytes}, &launch);
+  if (!geometry_.pack_blocks) return;
+  session_.launch(recurrence_.prepare,
+                  {layer_.directions * geometry_.pack_blocks, kPackThreads, kSupportSharedBytes},
+                  &preparation);
 }
 
 void Pass::launch_resident(Launch launch) {

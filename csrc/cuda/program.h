@@ -7,8 +7,8 @@ namespace lstm::cuda {
 
 // Mirrors lstm_ext/backends/cuda/geometry.py.
 struct Geometry {
-  bool resident, cooperative, own_product, fuses_input;
-  int threads, shared_bytes;
+  bool resident, cooperative, own_product, fuses_input, projects;
+  int threads, shared_bytes, pack_blocks;
   int team_blocks, team_rows, team_slots;  // slots of partial sums that a team writes
   i64 teams_at_once;                       // for a cooperative launch
   i64 fragment_bytes, wire_bytes;          // for each direction; for each team
@@ -24,13 +24,13 @@ struct Recurrence {
   }
 
   Geometry geometry;
-  CUfunction run, pack_weights;
+  CUfunction run, prepare;
 
  private:
   Recurrence(const Device& device, CUmodule module, const Geometry& geometry)
       : geometry(geometry),
         run(device.function(module, "run", geometry.shared_bytes, cluster())),
-        pack_weights(geometry.resident ? device.function(module, "pack_weights") : nullptr) {}
+        prepare(geometry.pack_blocks ? device.function(module, "prepare") : nullptr) {}
 };
 
 // The kernels of support.cu, for one dtype.

@@ -17,8 +17,8 @@ const i64* Session::share(const std::vector<i64>& table) {
   table_ = allocate(table.size(), Dtype::kFloat64);
   i64* const destination = static_cast<i64*>(table_.array.data);
   for (size_t first = 0; first < table.size(); first += TablePiece::kCapacity) {
-    TablePiece piece{destination + first, lesser(TablePiece::kCapacity, table.size() - first), {}};
-    std::copy_n(table.begin() + first, piece.count, piece.values);
+    TablePiece piece{destination + first, lesser(TablePiece::kCapacity, table.size() - first)};
+    std::copy_n(table.begin() + first, piece.count, piece.above_base);
     launch(support.write_table, {1, kSupportThreads}, &piece);
   }
   return destination;

@@ -55,6 +55,9 @@ INLINE T* in_register(T* pointer) {
   return pointer;
 }
 
+// A device-side assertion: the launch fails, and so does all later work.
+INLINE void fail_assertion(const char* message) { __assertfail(message, "lstm_ext", 0, "", 1); }
+
 INLINE void assume(bool fact) { __builtin_assume(fact); }
 
 INLINE void prefetch_to_l2(const void* address) {

@@ -148,7 +148,7 @@ KERNEL(probe_occupancy, kSupportThreads, int, unused) {}
 
 KERNEL(write_table, kSupportThreads, TablePiece, piece) {
   for (int i = thread_index(); i < piece.count; i += kSupportThreads)
-    piece.destination[i] = piece.values[i];
+    piece.destination[i] = piece.above_base[i];
 }
 
 }  // namespace lstm::cuda

@@ -16,5 +16,7 @@ class Geometry(NamedTuple):
     resident: bool = False
     cooperative: bool = False
     teams_at_once: int = 0  # for a cooperative launch
+    projects: bool = False  # whether a resident kernel applies W_hr itself, and not folded
+    pack_blocks: int = 0  # of `prepare` for each direction; zero if `run` reads the weights itself
     fragment_bytes: int = 0  # for each direction
     wire_bytes: int = 0  # for each team

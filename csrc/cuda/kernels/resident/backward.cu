@@ -36,8 +36,8 @@ class Cells {
       : launch_(launch),
         me_(me),
         shared_(shared),
-        gates_(me, me.work.z),
-        gate_gradients_(me, me.work.dz),
+        gates_(me, me.work.z, launch.z_stride),
+        gate_gradients_(me, me.work.dz, launch.z_stride),
         cells_(me, me.d.cells),
         h_(me, me.work.h, launch.h_stride),
         h_gradients_(me, me.work.dh, launch.h_stride) {}
@@ -158,8 +158,8 @@ KERNEL(run, kThreads, Launch, launch) {
   me.fill_shared();
   zero_shared(shared.dz);  // nobody writes the depth's padding
   const Recurrent recurrent(
-      static_cast<const Words*>(launch.fragments) + packed_warp(me) * Recurrent::kWarpWords,
-      launch.fragment_scales[packed_warp(me)], shared.weights);
+      static_cast<const Words*>(me.work.fragments) + packed_warp(me) * Recurrent::kWarpWords,
+      packed_scales<Recurrent::kWarpWords>(me.work.fragments)[packed_warp(me)], shared.weights);
   sync_team_start();
   if (me.owns_cells()) cells.start();
 
@@ -192,16 +192,21 @@ KERNEL(run, kThreads, Launch, launch) {
   sync_team_end();
 }
 
-KERNEL(pack_weights, kPackThreads, Launch, launch) {
-  const PackPlace place;
-  const Array& weights = launch.layer.direction[place.side].weights.hh;
+INLINE void pack_weights(const Packing& packing, int block) {
+  const PackPlace place{block};
+  const Array& weights = packing.hh;
   Recurrent::pack(
       place.warp,
       [&](int output, int k) {
         return place.weight<kHidden>(weights, k % kGates, k / kGates, output);
       },
-      static_cast<Words*>(launch.fragments) + block_index() * Recurrent::kWarpWords,
-      launch.fragment_scales + block_index());
+      static_cast<Words*>(packing.fragments) + block * Recurrent::kWarpWords,
+      packed_scales<Recurrent::kWarpWords>(packing.fragments) + block);
+}
+
+KERNEL(prepare, kPackThreads, Preparation, preparation) {
+  prepare_with(preparation,
+               [](const Packing& packing, int block) { pack_weights(packing, block); });
 }
 
 }  // namespace lstm::cuda

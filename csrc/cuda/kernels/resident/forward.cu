@@ -29,8 +29,8 @@ class Cells {
       : launch_(launch),
         me_(me),
         shared_(shared),
-        products_(me, me.work.z),
-        gates_(me, me.d.gates),
+        products_(me, me.work.z, launch.z_stride),
+        gates_(me, me.d.gates, launch.z_stride),
         cells_(me, me.d.cells),
         h_(me, me.work.h, launch.h_stride) {}
 
@@ -153,8 +153,8 @@ KERNEL(run, kThreads, Launch, launch) {
   Shared& shared = shared_memory<Shared, SHARED_BYTES>();
   const Member me(launch, shared.team, false);
   const Words* const weights =
-      static_cast<const Words*>(launch.fragments) + packed_warp(me) * kWarpWords;
-  const float* const scales = launch.fragment_scales + 2 * packed_warp(me);
+      static_cast<const Words*>(me.work.fragments) + packed_warp(me) * kWarpWords;
+  const float* const scales = packed_scales<kWarpWords>(me.work.fragments) + 2 * packed_warp(me);
   Gather gather(launch, shared.exchange);
   Cells cells(launch, me, shared);
   me.fill_shared();
@@ -184,11 +184,11 @@ KERNEL(run, kThreads, Launch, launch) {
   sync_team_end();
 }
 
-KERNEL(pack_weights, kPackThreads, Launch, launch) {
-  const PackPlace place;
-  const Array& weights = launch.layer.direction[place.side].weights.hh;
-  Words* const to = static_cast<Words*>(launch.fragments) + block_index() * kWarpWords;
-  float* const scales = launch.fragment_scales + 2 * block_index();
+INLINE void pack_weights(const Packing& packing, int block) {
+  const PackPlace place{block};
+  const Array& weights = packing.hh;
+  Words* const to = static_cast<Words*>(packing.fragments) + block * kWarpWords;
+  float* const scales = packed_scales<kWarpWords>(packing.fragments) + 2 * block;
   Recurrent::pack(
       place.warp,
       [&](int output, int k) {
@@ -196,7 +196,12 @@ KERNEL(pack_weights, kPackThreads, Launch, launch) {
       },
       to, scales);
   sync_block();
-  Input::pack(launch, place, to + Recurrent::kWarpWords, scales + 1);
+  Input::pack(packing.ih, place, to + Recurrent::kWarpWords, scales + 1);
+}
+
+KERNEL(prepare, kPackThreads, Preparation, preparation) {
+  prepare_with(preparation,
+               [](const Packing& packing, int block) { pack_weights(packing, block); });
 }
 
 }  // namespace lstm::cuda

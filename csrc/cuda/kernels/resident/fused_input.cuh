@@ -28,8 +28,7 @@ class FusedInput {
     GateSums sums[2];
   };
 
-  static INLINE void pack(const Launch& launch, const PackPlace& place, Words* to, float* scale) {
-    const Array& weights = launch.layer.direction[place.side].weights.ih;
+  static INLINE void pack(const Array& weights, const PackPlace& place, Words* to, float* scale) {
     Matrix::pack(
         place.warp,
         [&](int output, int k) {
@@ -99,7 +98,7 @@ class FusedInput<0, Held> {
   static constexpr int kWarpWords = 0;
   struct Shared {};
 
-  static INLINE void pack(const Launch&, const PackPlace&, Words*, float*) {}
+  static INLINE void pack(const Array&, const PackPlace&, Words*, float*) {}
   INLINE FusedInput(const Launch&, const Words*, const float*, Shared&) {}
   INLINE void start(const Member&) {}
   INLINE void advance(const Member&, Turn) {}

@@ -1,6 +1,7 @@
 // A matrix that stays in a block's registers, and in its shared memory where they run out.
 #pragma once
 
+#include "cuda/kernels/chores.cuh"
 #include "cuda/kernels/resident/operand.cuh"
 
 namespace lstm::cuda {
@@ -167,15 +168,17 @@ class ResidentMatrix {
   Words* const overflow_;
 };
 
-// The packed weights hold `Words` for each warp of each block of each direction.
-INLINE i64 packed_warp(const Member& me) {
-  return (me.side * kBlocks + me.rank) * kWarps + warp_index();
+// The packed weights hold `Words` for each warp of each block, and then their scales.
+INLINE i64 packed_warp(const Member& me) { return me.rank * kWarps + warp_index(); }
+
+template <int WarpWords>
+INLINE float* packed_scales(const void* fragments) {
+  return reinterpret_cast<float*>((Words*)fragments + kBlocks * kWarps * WarpWords);
 }
 
 // The same place, from a block of the packing kernel.
 struct PackPlace {
-  int warp = block_index() % kWarps, rank = block_index() / kWarps % kBlocks;
-  int side = block_index() / kWarps / kBlocks;
+  int block, warp = block % kWarps, rank = block / kWarps;
 
   // A block's row of a [4 * hidden, Width] matrix, or zero outside it.
   template <int Width>

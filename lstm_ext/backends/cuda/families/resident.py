@@ -153,7 +153,8 @@ class ResidentPlan(Plan):
             resident=True,
             cooperative=self.family == "grid",
             teams_at_once=self.teams_at_once(gpu),
-            fragment_bytes=self.blocks * self.warps * patches * self.parts * _PATCH_BYTES,
+            pack_blocks=self.blocks * self.warps,
+            fragment_bytes=self.blocks * self.warps * (patches * self.parts * _PATCH_BYTES + 8),
             wire_bytes=messages * self.message_bytes,
         )
 

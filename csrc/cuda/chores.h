@@ -1,0 +1,77 @@
+// Small jobs that share a launch. Those of one launch run in any order.
+#pragma once
+
+#include "layer.h"
+
+namespace lstm::cuda {
+
+constexpr int kChoreThreads = 512;
+
+// Copies a matrix, converts it to the tensors' dtype, and pads its rows with zeros to `width`.
+struct Copy {
+  static constexpr int kWarpLines = 4;  // in flight at once
+
+  Array from;  // null for zeros
+  void* to;
+  i64 lines, batch;  // line number t * batch + row is read by `from_strides`
+  int columns, width;
+  Strides from_strides;
+  i64 to_stride;
+  const i64* lengths;  // if given, a row's steps from first_step + t = length on are zeros
+  const bool* mask;    // [lines, columns]; if given, elements are zeroed or multiplied by `scale`
+  double scale;
+  Time first_step;
+  int lane_columns;  // 1, or 16 bytes of them
+
+  INLINE i64 segments() const { return ceil_div(width, 32 * lane_columns); }
+  INLINE i64 warps() const { return ceil_div(lines, kWarpLines) * segments(); }
+};
+
+// Adds up the lines of a wide matrix in a fixed order.
+struct Sum {
+  static constexpr int kBlockColumns = 16;
+
+  Array from, to[2];
+  i64 lines, columns, stride;
+};
+
+struct Zero {
+  static constexpr int kBlockBytes = 4 * 16 * kChoreThreads;
+
+  void* to;
+  i64 bytes;  // a multiple of 16
+};
+
+// Stops the device unless `order` holds each of 0 .. count - 1 once.
+struct PermutationCheck {
+  const i64* order;
+  i64* inverse;  // scratch
+  i64 count;
+};
+
+struct Chore {
+  enum class Kind { kCopy, kSum, kZero, kCheck } kind;
+  int blocks;
+  union {
+    Copy copy;
+    Sum sum;
+    Zero zero;
+    PermutationCheck check;
+  };
+};
+
+struct Chores {
+  static constexpr int kCapacity = 10;
+  i64 count;
+  Chore list[kCapacity];
+};
+
+// A host table travels as kernel arguments, which neither waits for the stream nor breaks a graph.
+struct TablePiece {
+  static constexpr int kCapacity = 600;
+  i64* destination;
+  i64 count, base;
+  int above_base[kCapacity];
+};
+
+}  // namespace lstm::cuda
