@@ -1,7 +1,7 @@
 """Runs the CUDA kernels on the CPU, under the real planner, host code and autograd path.
 
 It stands in for the driver, cuBLAS and NVRTC. It finds wrong indexing, misaligned access, missing
-barriers and deadlocks. It says nothing about speed or the GPU's memory ordering.
+barriers and waits, and deadlocks. It says nothing about speed, and little about memory ordering.
 """
 
 import ctypes
@@ -73,9 +73,11 @@ def own_files(*names):
 
 @cache
 def runtime():
-    units = "scheduler.cpp", "driver.cpp", "blas.cpp"
+    units = "scheduler.cpp", "messages.cpp", "tensor_cores.cpp", "driver.cpp", "blas.cpp"
     include = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
-    path = build(own_files(*units), units, ["-O2", f"-isystem{include}", "-Wl,-Bsymbolic"])
+    path = build(
+        own_files("machine.h", *units), units, ["-O3", f"-isystem{include}", "-Wl,-Bsymbolic"]
+    )
     return ctypes.CDLL(path)  # locally, to keep clear of a real driver
 
 
@@ -85,9 +87,8 @@ def install(monkeypatch, gpu, edit=None):
     clusters = (ctypes.c_int * len(gpu.clusters))(*gpu.clusters)
     library.emulate_gpu(gpu.arch, gpu.multiprocessors, gpu.shared_bytes, clusters, len(clusters))
     library.seed_emulator(0)
-    files = (
-        compiler.sources() | own_files() | {"cuda/kernels/ptx.cuh": (HERE / "ptx.cuh").read_text()}
-    )
+    twins = {f"cuda/kernels/{twin.name}": twin.read_text() for twin in HERE.glob("*.cuh")}
+    files = compiler.sources() | own_files() | twins
     if edit:
         name, old, new = edit
         assert files[name].count(old) == 1

@@ -90,6 +90,9 @@ void store_relaxed(Pack<u64, N>* to, const Pack<u64, N>& value) {
 }
 inline void poll_again() { emulator::await_stores(); }
 
+inline u32 shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - static_cast<const char*>(shared_bytes());
+}
 inline void store_remote(int rank, void* to, u64* barrier, const Words& value) {
   emulator::store_remote(rank, to, barrier, value.values);
 }

@@ -1,17 +1,11 @@
+// Runs threads as fibres, and holds the barriers between them.
 #undef _FORTIFY_SOURCE  // it forbids jumping between stacks
-#include "scheduler.h"
-
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cstring>
-#include <memory>
 #include <mutex>
-#include <random>
-#include <vector>
 
-#include "numbers.h"
+#include "machine.h"
 
 namespace emulator {
 
@@ -19,116 +13,19 @@ const Place* running;
 
 namespace {
 
-constexpr int kStackBytes = 96 << 10, kRegisters = 64 << 10;
-
-struct Barrier {
-  int members = 0, arrived = 0;
-  u32 round = 0;
-
-  bool release_if_full() {
-    if (arrived < members) return false;
-    arrived = 0;
-    ++round;
-    return true;
-  }
-};
-
-struct Fibre;
-
-struct Warp {
-  Barrier barrier;
-  Fibre* lanes[32];
-  int block, registers;
-};
-
-struct NamedBarrier {
-  Barrier barrier;  // of warps
-  u32 present = 0;  // a bit for each
-};
-
-struct alignas(16) Line {
-  char bytes[16];
-};
-
-struct Block {
-  Barrier barrier;
-  NamedBarrier named[16];
-  u32 spare_registers = 0;  // for each lane
-  std::vector<Line> shared;
-};
-
-struct Fibre {
-  jmp_buf context;
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
-  Place place;
-  Warp* warp;
-  Block* block;
-  bool finished;
-  // It waits while *watched == seen.
-  const u32* watched;
-  u32 seen, polled_at = ~0u;
-  // Its side of a warp-wide instruction.
-  u32 value, result, b[2];
-  int source;
-  const u32* a;
-  float* d;
-};
-
-struct TransactionBarrier {
-  u32 phases;
-  int outstanding : 31;
-  bool armed : 1;
-
-  void complete_if_done() {
-    if (!armed || outstanding) return;
-    armed = false;
-    ++phases;
-  }
-};
-
-struct LateStore {
-  void* to;
-  u32 words[4];
-  TransactionBarrier* barrier;  // null for a 64-bit store to global memory
-  Block* block;
-};
+constexpr int kRegisters = 64 << 10;
 
 std::vector<std::unique_ptr<Fibre>> fibres;
-std::vector<Block> blocks;
 std::vector<Warp> warps;
-std::vector<LateStore> late_stores;
-std::mt19937 generator;
 Barrier cluster_barrier;
-Fibre* current;
 jmp_buf scheduler_context;
 void (*entry)(const void*);
 const void* entry_argument;
-const char* fault;
-u32 deliveries;
+u32 passes;
 int unfinished;
 
 void suspend() {
   if (!_setjmp(current->context)) _longjmp(scheduler_context, 1);
-}
-
-void wait_for_change(const u32& word) {
-  current->watched = &word;
-  current->seen = word;
-  suspend();
-}
-
-// Never returns to the kernel.
-void fail(const char* why) {
-  fault = why;
-  wait_for_change(current->value);
-}
-
-// Returns true in the last thread to arrive, which does not wait.
-bool arrive(Barrier& barrier) {
-  ++barrier.arrived;
-  if (barrier.release_if_full()) return true;
-  wait_for_change(barrier.round);
-  return false;
 }
 
 void run_fibre() {
@@ -178,20 +75,6 @@ bool run_warp(Warp& warp) {
   }
 }
 
-void deliver(size_t count) {
-  for (; count; --count) {
-    std::swap(late_stores[generator() % late_stores.size()], late_stores.back());
-    const LateStore store = late_stores.back();
-    late_stores.pop_back();
-    std::memcpy(store.to, store.words, store.barrier ? 16 : 8);
-    ++deliveries;
-    if (!store.barrier) continue;
-    if (store.block->barrier.members == 0) fault = "a store reached a block that had exited";
-    store.barrier->outstanding -= 16;
-    store.barrier->complete_if_done();
-  }
-}
-
 void run_together() {
   std::vector<Warp*> order;
   for (Warp& warp : warps) order.push_back(&warp);
@@ -208,10 +91,11 @@ void run_together() {
         moved |= run_warp(*warp);
       }
     }
-    if (!moved && !skipped && late_stores.empty()) fault = "deadlock";
-    deliver(generator() % 3 ? late_stores.size() : late_stores.size() * 7 / 8);
+    if (!moved && !skipped && !messages_in_flight()) fault = "deadlock";
+    deliver(generator() % 3 ? messages_in_flight() : messages_in_flight() * 7 / 8);
+    ++passes;
   }
-  deliver(late_stores.size());
+  deliver(messages_in_flight());
 }
 
 void start_blocks(long long first, long long total, int count, int threads, int shared_bytes) {
@@ -236,18 +120,42 @@ void start_blocks(long long first, long long total, int count, int threads, int 
     fibre.place = {index % threads, first + index / threads, total, fibre.block->shared.data()};
     fibre.finished = false;
     fibre.watched = nullptr;
+    fibre.held.clear();
+    fibre.products.clear();
+    fibre.committed_groups = 0;
+    fibre.fenced = false;
   }
-}
-
-template <class T>
-T* in_block(Block& block, void* local) {
-  const auto offset = static_cast<char*>(local) - static_cast<char*>(current->place.shared);
-  return reinterpret_cast<T*>(block.shared.data()->bytes + offset);
 }
 
 }  // namespace
 
-void sync_warp() { arrive(current->warp->barrier); }
+void wait_for_change(const u32& word) {
+  current->watched = &word;
+  current->seen = word;
+  suspend();
+}
+
+void yield() { wait_for_change(passes); }
+
+void fail(const char* why) {
+  fault = why;
+  wait_for_change(current->value);
+}
+
+bool arrive(Barrier& barrier) {
+  ++barrier.arrived;
+  if (barrier.release_if_full()) return true;
+  wait_for_change(barrier.round);
+  return false;
+}
+
+void sync_warp() {
+  std::vector<HeldStore>& held = current->warp->held;
+  held.insert(held.end(), current->held.begin(), current->held.end());
+  current->held.clear();
+  arrive(current->warp->barrier);
+}
+
 void sync_block() { arrive(current->block->barrier); }
 void sync_cluster() { arrive(cluster_barrier); }
 
@@ -289,67 +197,6 @@ u32 shuffle(u32 value, int lane) {
       fibre->result = current->warp->lanes[fibre->source]->value;
   }
   return current->result;
-}
-
-void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1) {
-  current->a = a;
-  current->d = d;
-  current->b[0] = b0;
-  current->b[1] = b1;
-  if (!arrive(current->warp->barrier)) return;
-  Fibre** const lanes = current->warp->lanes;
-  double left[16][16], right[8][16];
-  const auto unpack = [&](double* to, u32 word) {
-    const bool half = operand == Operand::kHalf, whole = operand == Operand::kTf32;
-    to[0] = whole ? float_of(word & ~0x1fffu) : half ? from_half(word) : float_of(word << 16);
-    to[1] = whole ? 0 : half ? from_half(word >> 16) : float_of(word & ~0xffffu);
-  };
-  for (int lane = 0; lane < 32; ++lane) {
-    const int g = lane / 4, k = lane % 4 * 2;
-    for (int i = 0; i < 4; ++i) unpack(&left[g + i % 2 * 8][k + i / 2 * 8], lanes[lane]->a[i]);
-    for (int i = 0; i < 2; ++i) unpack(&right[g][k + i * 8], lanes[lane]->b[i]);
-  }
-  for (int lane = 0; lane < 32; ++lane) {
-    for (int i = 0; i < 4; ++i) {
-      double sum = lanes[lane]->d[i];
-      for (int k = 0; k < 16; ++k)
-        sum += left[lane / 4 + i / 2 * 8][k] * right[lane % 4 * 2 + i % 2][k];
-      lanes[lane]->d[i] = round_toward_zero(sum);  // as tensor cores do
-    }
-  }
-}
-
-void store_late(u64* to, u64 value) {
-  late_stores.push_back({to, {u32(value), u32(value >> 32)}, nullptr, nullptr});
-}
-
-// The caller's loads may be old, so it waits only if nothing has arrived since it last asked.
-void await_stores() {
-  if (current->polled_at == deliveries) wait_for_change(deliveries);
-  current->polled_at = deliveries;
-}
-
-void barrier_init(u64* barrier) { *barrier = 0; }
-
-void barrier_expect(u64* word, int bytes) {
-  auto& barrier = *reinterpret_cast<TransactionBarrier*>(word);
-  if (barrier.armed) fault = "a barrier got two arrivals in one phase";
-  barrier.armed = true;
-  barrier.outstanding += bytes;
-  barrier.complete_if_done();
-}
-
-void barrier_wait(u64* word, int parity) {
-  const auto& barrier = *reinterpret_cast<TransactionBarrier*>(word);
-  while (int(barrier.phases % 2) == parity) wait_for_change(barrier.phases);
-}
-
-void store_remote(int rank, void* to, u64* barrier, const u32* words) {
-  Block& block = blocks.at(rank);
-  late_stores.push_back({in_block<void>(block, to),
-                         {words[0], words[1], words[2], words[3]},
-                         in_block<TransactionBarrier>(block, barrier),
-                         &block});
 }
 
 const char* launch(void (*kernel)(const void*), const void* argument, long long count, int together,

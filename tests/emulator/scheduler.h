@@ -1,4 +1,5 @@
-// Runs CUDA threads as fibres, with warps in random order and stores between blocks arriving late.
+// What kernels and the driver ask of the emulated GPU. Threads are fibres, warps run in random
+// order, and whatever is asynchronous on a GPU completes late.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -7,8 +8,6 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum class Operand { kHalf, kBfloat, kTf32 };
-
 struct Place {
   int thread;
   long long block, blocks;
@@ -16,23 +15,48 @@ struct Place {
 };
 extern const Place* running;
 
+// `together` blocks run at the same time. Returns a fault's description, or null.
+const char* launch(void (*kernel)(const void*), const void* argument, long long blocks,
+                   int together, int threads, int shared_bytes);
+
 void sync_warp();
 void sync_block();
 void sync_cluster();
 void come_to_named(int name, int threads, bool wait);
 void set_registers(int count, bool more);
 u32 shuffle(u32 value, int lane);
-void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1);
+
+// messages.cpp
+
 void store_late(u64* to, u64 value);
 void await_stores();
-void barrier_init(u64* barrier);
+void barrier_init(u64* barrier, int arrivals = 1);
 void barrier_expect(u64* barrier, int bytes);
 void barrier_wait(u64* barrier, int parity);
 void store_remote(int rank, void* to, u64* barrier, const u32* words);
+void bulk_copy(void* to, const void* from, int bytes, u64* barrier);
+void store_for_release(void* to, const void* value, int bytes);
+void count_in(u32* count);
 
-// `together` blocks run at the same time. Returns a fault's description, or null.
-const char* launch(void (*kernel)(const void*), const void* argument, long long blocks,
-                   int together, int threads, int shared_bytes);
+// tensor_cores.cpp
+
+enum class Operand { kHalf, kBfloat, kTf32 };
+
+// One thread's side of a wgmma.
+struct GroupProduct {
+  Operand operand;
+  bool add;
+  int tiles;
+  float* d;
+  const u32* a;  // null if it is in shared memory
+  u64 a_descriptor, b_descriptor;
+};
+
+void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1);
+void wgmma(const GroupProduct& product);
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait(int pending);
 
 }  // namespace emulator
 #pragma GCC visibility pop
