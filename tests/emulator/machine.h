@@ -98,8 +98,6 @@ inline const char* fault;
 void wait_for_change(const u32& word);
 // Lets every other warp have a turn.
 void yield();
-// Ends the launch, and never returns to the kernel.
-void fail(const char* why);
 // Returns true in the last thread to arrive, which does not wait.
 bool arrive(Barrier& barrier);
 

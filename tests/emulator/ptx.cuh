@@ -50,7 +50,7 @@ template <class T>
 T* in_register(T* pointer) {
   return pointer;
 }
-inline void fail_assertion(const char*) { __builtin_trap(); }
+inline void fail_assertion(const char* message) { emulator::fail(message); }
 inline void assume(bool fact) {
   if (!fact) __builtin_trap();
 }

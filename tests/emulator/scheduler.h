@@ -19,6 +19,9 @@ extern const Place* running;
 const char* launch(void (*kernel)(const void*), const void* argument, long long blocks,
                    int together, int threads, int shared_bytes);
 
+// Ends the launch, and never returns to the kernel.
+void fail(const char* why);
+
 void sync_warp();
 void sync_block();
 void sync_cluster();
