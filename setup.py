@@ -19,7 +19,7 @@ FLAGS = "-std=c++17 -O3 -DNDEBUG -fPIC -fvisibility=hidden -fopenmp -fno-strict-
 # Narrowest first: the linker keeps the first copy of an inline function, which all can run.
 INSTRUCTION_SETS = {"baseline": ""}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma"
+    INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma -mf16c"
     INSTRUCTION_SETS["avx512"] = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma"
 
 

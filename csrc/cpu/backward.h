@@ -1,8 +1,8 @@
 // The backward pass of one layer.
 #pragma once
 
-#include "cpu/gates.h"
-#include "cpu/schedule.h"
+#include "cpu/gradients.h"
+#include "cpu/normalized.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
@@ -10,87 +10,64 @@ template <class Real>
 struct BackwardWeights {
   BackwardWeights(const Layer& layer, const Direction& d, Array dx)
       : gates(layer, d.weights, !d.gates), dx(dx) {
-    const i64 rows = kGates * layer.hidden, uses = layer.sequence.lines;
-    if (dx) input = {d.weights.ih, rows, layer.input, Form::kPlain, uses};
-    if (d.dh0 || layer.sequence.steps > 1)
-      recurrent = {d.weights.hh, rows, layer.output, Form::kPlain, uses};
-    if (d.weights.hr) projection = {d.weights.hr, layer.output, layer.hidden, Form::kPlain, uses};
+    const Weights& w = d.weights;
+    const i64 rows = weight_blocks(layer.kind) * layer.hidden;
+    const bool has_steps = layer.sequence.steps > 1;
+    if (dx) input = {layer, w.ih, rows, layer.input, Form::kPlain};
+    if (d.dh0 || has_steps) recurrent = {layer, w.hh, rows, layer.output, Form::kPlain};
+    if (!w.hr) return;
+    unprojection = {layer, w.hr, layer.output, layer.hidden, Form::kPlain};
+    if (d.gates && d.gradients.hh && has_steps) {
+      projection = {layer, w.hr, layer.output, layer.hidden, Form::kTransposed};
+    }
+  }
+
+  void pack(int part, int parts) const {
+    for (const auto* matrix :
+         {&gates.input, &gates.recurrent, &input, &recurrent, &unprojection, &projection}) {
+      matrix->pack(part, parts);
+    }
   }
 
   GateWeights<Real> gates;
-  PackedWeights<Real> input, recurrent, projection;
+  PackedWeights<Real> input, recurrent, unprojection, projection;
   Array dx;  // where this direction's share of the input gradient goes
 };
 
-// One lane's share of a weight gradient. The first lane works in the gradient itself if it can.
-template <class Real>
-class PartialGradient {
- public:
-  PartialGradient(Array gradient, i64 rows, i64 columns, bool first_lane)
-      : rows_(rows), columns_(columns), sum_(gradient) {
-    if (gradient && !(first_lane && gradient.dtype == kDtypeOf<Real>)) {
-      memory_ = Memory(rows * columns * sizeof(Real));
-      sum_ = {memory_.data(), kDtypeOf<Real>};
-    }
-    prefer_huge_pages(gradient, rows * columns);
-  }
-
-  // Adds left^T * right over the first `lines` lines.
-  void add(Multiplier<Real>& multiplier, const Matrix<Real>& left, const Matrix<Real>& right,
-           i64 lines) {
-    if (!sum_) return;
-    multiplier.transposed(left, rows_, right, columns_, lines,
-                          into<Real>(columns_, started_, [sum = sum_, stride = columns_](i64 row) {
-                            return sum + row * stride;
-                          }));
-    started_ = true;
-  }
-
-  void finish() const {
-    if (!started_) zero_row(sum_, size());
-  }
-  Array sum() const { return sum_; }
-  i64 size() const { return rows_ * columns_; }
-
- private:
-  i64 rows_, columns_;
-  Memory memory_;
-  Array sum_;
-  bool started_ = false;
-};
-
+// The gradient of W_hh needs the h that fed each step. Unless y is at hand, that h appears only
+// when the step before it is differentiated, one turn later. So the last step of a chunk waits in
+// the margin of dz and `fed`, and joins the next chunk's product.
 template <class Real>
 class BackwardWorker {
  public:
   BackwardWorker(const Layer& layer, const Schedule& schedule, int index,
-                 const std::vector<BackwardWeights<Real>>& weights)
+                 const BackwardWeights<Real>& weights)
       : lane(layer, schedule, index),
-        ih(lane.direction.gradients.ih, kGates * layer.hidden, layer.input,
-           index % schedule.lanes_per_direction == 0),
-        hh(lane.direction.gradients.hh, kGates * layer.hidden, layer.output,
-           index % schedule.lanes_per_direction == 0),
-        hr(lane.direction.gradients.hr, layer.output, layer.hidden,
-           index % schedule.lanes_per_direction == 0),
-        sums(kSums, layer.hidden),
+        gradients(lane, index % schedule.lanes_per_direction == 0),
         layer_(layer),
         d_(lane.direction),
-        multiplier_(lane.crew, layer, lane.chunk_size),
-        weights_(weights[lane.side]),
+        multiplier_(lane.crew, layer, lane.chunk_size + lane.group_size, schedule.vnni),
+        weights_(weights),
         vectors_(weights_.gates.vectors),
+        rebuilds_h_(d_.gates && d_.gradients.hh),
+        shares_dz_(layer.kind == CellKind::kLstm && !layer.normalized()),
         x_(lane.chunk_size, layer.input),
-        fed_(lane.chunk_size, layer.output),
+        fed_(lane.chunk_size, layer.output, lane.group_size),
         z_(d_.gates ? 0 : lane.chunk_size, weights_.gates.padded_width()),
-        dz_(lane.chunk_size, kGates * layer.hidden),
+        dz_(lane.chunk_size, weight_blocks(layer.kind) * layer.hidden, lane.group_size),
+        own_input_dz_(shares_dz_ ? 0 : lane.chunk_size, weight_blocks(layer.kind) * layer.hidden),
         dh_total_(layer.projected() ? lane.chunk_size : 0, layer.output),
         unprojected_(layer.projected() ? lane.chunk_size : 0, layer.hidden),
         dh_(lane.group_size, layer.output),
         dc_(lane.group_size, layer.hidden),
         d_unprojected_(layer.projected() ? lane.group_size : 0, layer.hidden),
-        row_sums_(lane.group_size, kSums * vectors_ * kLanes<Real>) {}
+        normalizing_(layer.normalized() ? lane.group_size : 0,
+                     (2 * kGates + NormalizedRow<Real>::kScratch) * vectors_ * kLanes<Real>),
+        feeds_(lane.chunk_size),
+        unfed_(lane.group_size) {}
 
   void run() {
     lane.zero_padding(weights_.dx, layer_.input, layer_.input);
-    for (int sum = 0; sum < kSums; ++sum) sums.zero(sum);
     lane.for_each_group([&] {
       for (i64 slot = 0; slot < lane.rows; ++slot) open_row(slot);
       lane.for_each_chunk(!d_.reverse, [&](i64 lines) {
@@ -101,57 +78,78 @@ class BackwardWorker {
                         [&](i64 slot) { differentiate(first + slot, slot); });
           carry_dh(t, first, rows);
         });
-        take_gradients(lines);
+        take_input_gradients(lines);
+        take_recurrent_gradients(lines);
       });
       for (i64 slot = 0; slot < lane.rows; ++slot) close_row(slot);
     });
-    for (const auto* gradient : {&ih, &hh, &hr}) gradient->finish();
+    gradients.finish();
   }
 
   Lane lane;
-  PartialGradient<Real> ih, hh, hr;
-  Matrix<Real> sums;
+  LaneGradients<Real> gradients;
 
  private:
   using V = Vector<Real>;
 
   void open_row(i64 slot) {
-    const i64 row = lane.group[slot].row;
+    const i64 row = lane.origin(slot);
     read_row<Real>(dh_[slot], d_.dh_n + row * layer_.output, layer_.output);
     read_row<Real>(dc_[slot], d_.dc_n + row * layer_.hidden, layer_.hidden);
-    row_sums_.zero(slot);
+    gradients.open_slot(slot);
   }
 
   void close_row(i64 slot) {
-    const i64 row = lane.group[slot].row;
-    write_row<Real>(d_.dh0 + row * layer_.output, dh_[slot], layer_.output);
-    write_row<Real>(d_.dc0 + row * layer_.hidden, dc_[slot], layer_.hidden);
-    for (i64 v = 0; v < vectors_; ++v) {
-      for (int sum = 0; sum < kSums; ++sum) sums[sum][v] += sums_at(slot, v)[sum];
+    if (layer_.kind == CellKind::kGru) {
+      for (i64 v = 0; v < vectors_; ++v) dh_[slot][v] += dc_[slot][v];
     }
+    write_row<Real>(d_.dh0 + lane.origin(slot) * layer_.output, dh_[slot], layer_.output);
+    write_row<Real>(d_.dc0 + lane.origin(slot) * layer_.hidden, dc_[slot], layer_.hidden);
+    gradients.close_slot(slot);
   }
 
-  V (&sums_at(i64 slot, i64 v) const)[kSums] {
-    return reinterpret_cast<V(*)[kSums]>(row_sums_[slot])[v];
+  // Whether the h that feeds a line comes from a line that is still to be differentiated.
+  bool awaits_h(i64 index) const {
+    const auto [t, slot] = lane.lines[index];
+    const Track& track = lane.group[slot];
+    return rebuilds_h_ && t != track.first() && !track.cut(layer_.sequence, t);
   }
 
   // Collects the x and h that fed the chunk, and recomputes its gates if they were not saved.
   void gather_operands(i64 lines) {
     const bool recompute = !d_.gates;
+    for (i64 index = 0; index < lines; ++index) {
+      const std::optional<i64> line = awaits_h(index) ? std::optional(index) : std::nullopt;
+      feeds_[index] = std::exchange(unfed_[lane.lines[index].slot], line);
+    }
     lane.for_each(lines, 4 * (layer_.input + layer_.output), [&](i64 index) {
       const auto [t, slot] = lane.lines[index];
-      if (recompute || ih.sum())
-        read_row<Real>(x_[index], layer_.x + lane.line(index) * layer_.input, layer_.input);
-      if (recompute || hh.sum()) {
+      if (recompute || d_.gradients.ih) {
+        read_row<Real>(x_[index], layer_.x + lane.element(layer_.x_strides, index), layer_.input);
+      }
+      if (recompute || (rebuilds_h_ && !awaits_h(index))) {
         read_row<Real>(fed_[index], layer_.previous_h(d_, layer_.sequence, lane.group[slot], t),
                        layer_.output);
-        lane.drop(fed_.scalars(index), lane.group[slot]);
+        lane.drop(fed_.scalars(index), slot);
       }
     });
-    if (!recompute) return;
+    if (recompute) recompute_gates(lines);
+  }
+
+  void recompute_gates(i64 lines) {
     const GateWeights<Real>& gates = weights_.gates;
-    multiplier_.by_weights(x_, 0, lines, gates.input, false, gates.into(z_, false));
-    multiplier_.by_weights(fed_, 0, lines, gates.recurrent, false, gates.into(z_, true));
+    multiplier_.by_weights(x_, 0, lines, gates.input, false, gates.into_slots(z_, 0, 0));
+    if (layer_.normalized()) {
+      return multiplier_.by_weights(fed_, 0, lines, gates.recurrent, false,
+                                    gates.into_slots(z_, 0, kGates));
+    }
+    multiplier_.by_weights(
+        fed_, 0, lines, gates.recurrent, false, [&](i64 index, i64 panel, PanelRow<Real>& sums) {
+          V z[kGates], *const stored = z_[index] + panel;
+          with_kind(layer_.kind,
+                    [&](auto kind) { gates.template join<kind.value>(z, stored, vectors_, sums); });
+          UNROLL for (int gate = 0; gate < kGates; ++gate) stored[gate * vectors_] = z[gate];
+        });
   }
 
   // The gradient of a step's output: what the next step sent back, plus dy.
@@ -162,44 +160,76 @@ class BackwardWorker {
 
   void unproject(i64 t, i64 first, i64 rows) {
     lane.for_each(rows, 4 * layer_.output, [&](i64 slot) {
-      const Array dy = d_.dy + lane.line(first + slot) * layer_.y_stride();
-      for (i64 v = 0; v < vectors_for<Real>(layer_.output); ++v)
+      const Array dy = d_.dy + lane.element(layer_.dy_strides, first + slot);
+      for (i64 v = 0; v < vectors_for<Real>(layer_.output); ++v) {
         dh_total_[first + slot][v] = total_dh(dy, slot, v);
+      }
     });
-    multiplier_.by_weights(dh_total_, first, rows, weights_.projection, t % 2,
-                           into<Real>(vectors_ * kLanes<Real>, false,
-                                      [&](i64 slot) { return d_unprojected_.array(slot); }));
+    multiplier_.by_weights(dh_total_, first, rows, weights_.unprojection, t % 2,
+                           into_rows(d_unprojected_, vectors_ * kLanes<Real>));
   }
 
   void differentiate(i64 index, i64 slot) {
+    const GateWeights<Real>& gates = weights_.gates;
     const i64 line = lane.line(index), hidden = layer_.hidden;
-    const Array saved = d_.gates ? d_.gates + line * kGates * hidden : z_.array(index);
-    const i64 gate_stride = d_.gates ? hidden : vectors_ * kLanes<Real>;
-    const Array dy = d_.dy + line * layer_.y_stride(), cells = d_.cells + line * hidden;
-    const Array dz_row = dz_.array(index);
     const bool projected = layer_.projected();
-    for (i64 v = 0; v < vectors_; ++v) {
-      const i64 unit = v * kLanes<Real>, count = hidden - unit;
-      const auto& cell = weights_.gates.cells[v];
-      V z[kGates], dz[kGates];
-      UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] =
-          load<Real>(saved, gate * gate_stride + unit, count);
-      const auto jacobian = cell.linearize(z, load<Real>(cells, unit, count));
-      const V dh = projected ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
-      cell.backward(jacobian, dh, dc_[slot][v], dz, sums_at(slot, v));
-      UNROLL for (int gate = 0; gate < kGates; ++gate)
-          store<Real>(dz_row, gate * hidden + unit, count, dz[gate]);
-      if (projected) unprojected_[index][v] = jacobian.h;
+    const Array saved = d_.gates ? d_.gates + line * gates.slots * hidden : z_.array(index);
+    const i64 gate_stride = d_.gates ? hidden : vectors_ * kLanes<Real>;
+    const Array dy = d_.dy + lane.element(layer_.dy_strides, index);
+    const auto part = [hidden](Array row, i64 first, i64 v) {
+      return load<Real>(row, first + v * kLanes<Real>, hidden - v * kLanes<Real>);
+    };
+    const auto entering = [&, cells = d_.cells + line * hidden](i64 v) {
+      return part(cells, 0, v);
+    };
+    const auto dh = [&](i64 v) {
+      return projected ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
+    };
+    V *const dc = dc_[slot], *const h = projected       ? unprojected_[index]
+                                        : feeds_[index] ? fed_[*feeds_[index]]
+                                                        : nullptr;
+    const Array recurrent_dz = dz_.array(index), input_dz = this->input_dz().array(index);
+    const auto sums = gradients.cell_sums(slot);
+    if (const Array dc_step = d_.dc_steps + line * layer_.directions * hidden) {
+      for (i64 v = 0; v < vectors_; ++v) dc[v] += part(dc_step, 0, v);
     }
+
+    if (layer_.normalized()) {
+      V* const products = normalizing_[slot];
+      for (int block = 0; block < gates.slots; ++block) {
+        read_row<Real>(products + block * vectors_, saved + block * gate_stride, hidden);
+      }
+      return NormalizedRow(gates, hidden, products)
+          .backward(entering, dh, dc, sums, gradients.gain_sums(slot),
+                    products + gates.slots * vectors_, h, input_dz, recurrent_dz);
+    }
+    with_kind(layer_.kind, [&](auto kind) {
+      for (i64 v = 0; v < vectors_; ++v) {
+        const auto cell = gates.template cell<kind.value>(v);
+        V z[kGates], dz[kGates];
+        UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] =
+            part(saved, gate * gate_stride, v);
+        const auto jacobian = cell.linearize(z, entering(v));
+        cell.backward(jacobian, dh(v), dc[v], dz, sums[v]);
+        UNROLL for (int gate = 0; gate < kGates; ++gate) {
+          const i64 unit = v * kLanes<Real>;
+          const auto write = [&](Array to, int block) {
+            if (block >= 0) store<Real>(to, block * hidden + unit, hidden - unit, dz[gate]);
+          };
+          write(recurrent_dz, recurrent_block(kind, gate));
+          if (kind != CellKind::kLstm) write(input_dz, input_block(kind, gate));
+        }
+        if (h) h[v] = jacobian.h;
+      }
+    });
   }
 
   // Takes dh through the recurrent weights, then dropout and resets, to the step before.
   void carry_dh(i64 t, i64 first, i64 rows) {
-    multiplier_.by_weights(
-        dz_, first, rows, weights_.recurrent, t % 2,
-        into<Real>(layer_.output, false, [&](i64 slot) { return dh_.array(slot); }));
+    multiplier_.by_weights(dz_, first, rows, weights_.recurrent, t % 2,
+                           into_rows(dh_, layer_.output));
     for (i64 slot = 0; slot < rows; ++slot) {
-      lane.drop(dh_.scalars(slot), lane.group[slot]);
+      lane.drop(dh_.scalars(slot), slot);
       if (lane.group[slot].cut(layer_.sequence, t)) {
         dh_.zero(slot);
         dc_.zero(slot);
@@ -207,87 +237,77 @@ class BackwardWorker {
     }
   }
 
-  void take_gradients(i64 lines) {
-    multiplier_.by_weights(dz_, 0, lines, weights_.input, false,
+  void take_input_gradients(i64 lines) {
+    multiplier_.by_weights(input_dz(), 0, lines, weights_.input, false,
                            into<Real>(layer_.input, false, [&](i64 index) {
                              return weights_.dx + lane.line(index) * layer_.input;
                            }));
-    ih.add(multiplier_, dz_, x_, lines);
-    hh.add(multiplier_, dz_, fed_, lines);
-    hr.add(multiplier_, dh_total_, unprojected_, lines);
+    gradients.ih.add(multiplier_, input_dz(), x_, 0, lines);
   }
+
+  void take_recurrent_gradients(i64 lines) {
+    gradients.hr.add(multiplier_, dh_total_, unprojected_, 0, lines);
+    multiplier_.by_weights(unprojected_, 0, lines, weights_.projection, false,
+                           into<Real>(layer_.output, false, [&](i64 index) {
+                             return feeds_[index] ? fed_.array(*feeds_[index]) : Array{};
+                           }));
+    lane.for_each(d_.keep ? lines : 0, 4 * layer_.output, [&](i64 index) {
+      if (feeds_[index]) lane.drop(fed_.scalars(*feeds_[index]), lane.lines[index].slot);
+    });
+    i64 ready = lines;
+    for (i64 slot = 0; slot < lane.rows; ++slot)
+      ready = lesser(ready, unfed_[slot].value_or(lines));
+    gradients.hh.add(multiplier_, dz_, fed_, -waiting_, waiting_ + ready);
+    waiting_ = lines - ready;
+    for (i64 index = ready; index < lines; ++index) {
+      dz_.copy(index, index - lines);
+      if (auto& line = unfed_[lane.lines[index].slot]) {
+        line = index - lines;
+      } else {
+        fed_.copy(index, index - lines);
+      }
+    }
+  }
+
+  const Matrix<Real>& input_dz() const { return shares_dz_ ? dz_ : own_input_dz_; }
 
   const Layer& layer_;
   const Direction& d_;
   Multiplier<Real> multiplier_;
   const BackwardWeights<Real>& weights_;
   const i64 vectors_;
-  Matrix<Real> x_, fed_, z_, dz_, dh_total_, unprojected_;  // by line of the chunk
-  Matrix<Real> dh_, dc_, d_unprojected_, row_sums_;         // by slot of the group
+  const bool rebuilds_h_;
+  const bool shares_dz_;  // whether both products have the same gradient, the recurrent one's dz_
+  Matrix<Real> x_, fed_, z_, dz_, own_input_dz_, dh_total_, unprojected_;  // by line of the chunk
+  Matrix<Real> dh_, dc_, d_unprojected_, normalizing_;                     // by slot of the group
+  std::vector<std::optional<i64>> feeds_;  // by line: the row of fed_ that its h goes to
+  std::vector<std::optional<i64>> unfed_;  // by slot: the row of fed_ that awaits its next h
+  i64 waiting_ = 0;                        // lines in the margin
 };
 
-// total = part(0) + part(1) + ..., in that order, so that results repeat.
-template <class Real, class Part>
-void add_up(Array total, i64 size, int parts, int threads, const Part& part) {
-  if (!total || (parts == 1 && part(0).data == total.data)) return;
-  constexpr i64 kBlock = 1 << 14;
-  const auto add_block = [&](i64 begin) {
-    for (i64 at = begin; at < lesser(size, begin + kBlock); at += kLanes<Real>) {
-      Vector<Real> sum = load<Real>(part(0), at, size - at);
-      for (int index = 1; index < parts; ++index) sum += load<Real>(part(index), at, size - at);
-      store<Real>(total, at, size - at, sum);
-    }
-  };
-  if (size <= kBlock) return add_block(0);
-#pragma omp parallel for num_threads(threads)
-  for (i64 begin = 0; begin < size; begin += kBlock) add_block(begin);
-}
-
 template <class Real>
-void combine_lanes(const Layer& layer, const Schedule& schedule,
-                   const std::unique_ptr<BackwardWorker<Real>>* workers) {
-  using Worker = BackwardWorker<Real>;
-  const Weights& gradients = workers[0]->lane.direction.gradients;
-  const auto combine = [&](Array total, i64 size, const auto& part) {
-    add_up<Real>(total, size, schedule.lanes_per_direction, schedule.threads,
-                 [&](int lane) { return part(*workers[lane]); });
-  };
-  combine(gradients.ih, workers[0]->ih.size(), [](Worker& w) { return w.ih.sum(); });
-  combine(gradients.hh, workers[0]->hh.size(), [](Worker& w) { return w.hh.sum(); });
-  combine(gradients.hr, workers[0]->hr.size(), [](Worker& w) { return w.hr.sum(); });
-  for (int sum = 0; sum < kSums; ++sum) {
-    const auto part = [&](Worker& w) { return w.sums.array(sum); };
-    if (sum < kGates) {
-      combine(gradients.bias_ih + sum * layer.hidden, layer.hidden, part);
-      combine(gradients.bias_hh + sum * layer.hidden, layer.hidden, part);
-    } else {
-      combine(gradients.peephole + (sum - kGates) * layer.hidden, layer.hidden, part);
-    }
-  }
-}
-
-template <class Real>
-void backward(const Layer& layer, int threads) {
-  const Schedule schedule(layer, threads, true);
+void backward(const Layer& layer, Processor processor) {
+  const Schedule schedule(layer, processor, true);
   const i64 dx_size = layer.sequence.lines * layer.input;
   const Memory second_dx(layer.dx && layer.directions == 2 ? dx_size * sizeof(Real) : 0);
-  const Array dx[2] = {layer.dx, {second_dx.data(), kDtypeOf<Real>}};
+  std::vector<Array> dx{layer.dx, {second_dx.data(), kDtypeOf<Real>}};
+  dx.resize(layer.directions);
   prefer_huge_pages(layer.dx, dx_size);
-  std::vector<BackwardWeights<Real>> weights;
-  for (int side = 0; side < layer.directions; ++side)
-    weights.emplace_back(layer, layer.direction[side], dx[side]);
-  std::vector<const PackedWeights<Real>*> to_pack;
-  for (const auto& w : weights) {
-    to_pack.insert(to_pack.end(),
-                   {&w.gates.input, &w.gates.recurrent, &w.input, &w.recurrent, &w.projection});
+  std::optional<BackwardWeights<Real>> own[2];
+  const BackwardWeights<Real>* weights[2];
+  for (int side = 0; side < layer.directions; ++side) {
+    weights[side] = &own[side].emplace(layer, layer.direction[side], dx[side]);
   }
   const auto workers = hire<BackwardWorker<Real>>(layer, schedule, weights);
-  run_lanes(schedule, to_pack, workers);
+  run_lanes(schedule, own, workers);
   for (int side = 0; side < layer.directions; ++side) {
-    combine_lanes<Real>(layer, schedule, &workers[side * schedule.lanes_per_direction]);
+    std::vector<const LaneGradients<Real>*> lanes;
+    for (const auto& worker : workers) {
+      if (worker->lane.side == side) lanes.push_back(&worker->gradients);
+    }
+    combine_lanes(layer, layer.direction[side].gradients, lanes, schedule.threads);
   }
-  add_up<Real>(layer.dx, dx_size, layer.directions, schedule.threads,
-               [&](int side) { return dx[side]; });
+  add_up<Real>(layer.dx, dx_size, dx, schedule.threads);
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -19,11 +19,12 @@ class Crew {
   // Calls body(begin, end) on pieces of [0, count). `cost` is the loop's vector instructions.
   template <class Body>
   void share(i64 count, i64 cost, const Body& body) {
-    const int slices = lesser(lesser(size_, count), cost / kLeastSliceCost);
-    if (slices < 2) return body(0, count);
-    job_.run = [](const void* erased, i64 begin, i64 end) {
+    const auto run = [](const void* erased, i64 begin, i64 end) __attribute__((noinline)) {
       (*static_cast<const Body*>(erased))(begin, end);
     };
+    const int slices = lesser(lesser(size_, count), cost / kLeastSliceCost);
+    if (slices < 2) return run(&body, 0, count);
+    job_.run = run;
     job_.body = &body;
     job_.count = count;
     job_.slices = slices;

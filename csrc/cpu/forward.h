@@ -1,7 +1,7 @@
 // The forward pass of one layer.
 #pragma once
 
-#include "cpu/gates.h"
+#include "cpu/normalized.h"
 #include "cpu/schedule.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
@@ -9,8 +9,22 @@ namespace lstm::cpu::INSTRUCTION_SET {
 template <class Real>
 struct ForwardWeights {
   ForwardWeights(const Layer& layer, const Weights& w) : gates(layer, w, true) {
-    if (w.hr)
-      projection = {w.hr, layer.output, layer.hidden, Form::kTransposed, layer.sequence.lines};
+    if (w.hr) projection = {layer, w.hr, layer.output, layer.hidden, Form::kTransposed};
+  }
+
+  void pack(int part, int parts) const {
+    for (const auto* matrix : {&gates.input, &gates.recurrent, &projection})
+      matrix->pack(part, parts);
+  }
+
+  // From the layer's store, already packed.
+  static const ForwardWeights& stored(const Layer& layer, const Weights& w) {
+    static const char kForm = 0;  // one for each instruction set
+    return layer.store->get<ForwardWeights>({w.hh.data, &kForm}, [&] {
+      const auto made = std::make_shared<ForwardWeights>(layer, w);
+      made->pack(0, 1);
+      return made;
+    });
   }
 
   GateWeights<Real> gates;
@@ -21,12 +35,12 @@ template <class Real>
 class ForwardWorker {
  public:
   ForwardWorker(const Layer& layer, const Schedule& schedule, int index,
-                const std::vector<ForwardWeights<Real>>& weights)
+                const ForwardWeights<Real>& weights)
       : lane(layer, schedule, index),
         layer_(layer),
         d_(lane.direction),
-        multiplier_(lane.crew, layer, lane.chunk_size),
-        weights_(weights[lane.side]),
+        multiplier_(lane.crew, layer, lane.chunk_size, schedule.vnni),
+        weights_(weights),
         x_(lane.chunk_size, layer.input),
         z_(lane.chunk_size, weights_.gates.padded_width()),
         h_(lane.group_size, layer.output),
@@ -36,37 +50,50 @@ class ForwardWorker {
 
   void run() {
     lane.zero_padding(d_.y, layer_.y_stride(), layer_.output);
+    lane.zero_padding(d_.c_steps, layer_.directions * layer_.hidden, layer_.hidden);
+    if (lane.side == 0) lane.zero_padding(layer_.x_copy, layer_.input, layer_.input);
     lane.for_each_group([&] {
-      for (i64 slot = 0; slot < lane.rows; ++slot) {
-        read_row<Real>(h_[slot], d_.h0 + lane.group[slot].row * layer_.output, layer_.output);
-        read_row<Real>(c_[slot], d_.c0 + lane.group[slot].row * layer_.hidden, layer_.hidden);
-      }
+      for (i64 slot = 0; slot < lane.rows; ++slot) open_row(slot);
       lane.for_each_chunk(d_.reverse, [&](i64 lines) {
         multiply_inputs(lines);
         lane.for_each_step([&](i64 t, i64 first, i64 rows) {
           lane.for_each(rows, 4 * layer_.hidden, [&](i64 slot) { enter(t, slot); });
-          update(t, first, rows);
+          layer_.normalized() ? update_normalized(t, first, rows) : update(t, first, rows);
           if (layer_.projected()) project(t, rows);
           lane.for_each(rows, (d_.gates ? 20 : 4) * layer_.hidden,
                         [&](i64 slot) { emit(first + slot, slot); });
         });
       });
-      for (i64 slot = 0; slot < lane.rows; ++slot) {
-        write_row<Real>(d_.h_n + lane.group[slot].row * layer_.output, h_[slot], layer_.output);
-        write_row<Real>(d_.c_n + lane.group[slot].row * layer_.hidden, c_[slot], layer_.hidden);
-      }
+      for (i64 slot = 0; slot < lane.rows; ++slot) close_row(slot);
     });
   }
 
   Lane lane;
 
  private:
+  using V = Vector<Real>;
+
+  void open_row(i64 slot) {
+    const i64 row = lane.origin(slot), output = layer_.output;
+    read_row<Real>(h_[slot], d_.h0 + row * output, output);
+    read_row<Real>(c_[slot], d_.c0 + row * layer_.hidden, layer_.hidden);
+    write_row<Real>(d_.h0_copy + row * output, h_[slot], output);
+  }
+
+  void close_row(i64 slot) {
+    write_row<Real>(d_.h_n + lane.origin(slot) * layer_.output, h_[slot], layer_.output);
+    write_row<Real>(d_.c_n + lane.origin(slot) * layer_.hidden, c_[slot], layer_.hidden);
+  }
+
   void multiply_inputs(i64 lines) {
-    lane.for_each(lines, 4 * layer_.input, [&](i64 index) {
-      read_row<Real>(x_[index], layer_.x + lane.line(index) * layer_.input, layer_.input);
+    const i64 input = layer_.input;
+    lane.for_each(lines, 4 * input, [&](i64 index) {
+      read_row<Real>(x_[index], layer_.x + lane.element(layer_.x_strides, index), input);
+      if (lane.side == 0)
+        write_row<Real>(layer_.x_copy + lane.line(index) * input, x_[index], input);
     });
     multiplier_.by_weights(x_, 0, lines, weights_.gates.input, false,
-                           weights_.gates.into(z_, false));
+                           weights_.gates.into_slots(z_, 0, 0));
   }
 
   // Applies resets and dropout to the state that enters step t.
@@ -75,40 +102,56 @@ class ForwardWorker {
     const bool cut = track.cut(layer_.sequence, t);
     if (cut) c_.zero(slot);
     read_row<Real>(fed_[slot], cut ? Array{} : h_.array(slot), layer_.output);
-    lane.drop(fed_.scalars(slot), track);
+    lane.drop(fed_.scalars(slot), slot);
     write_row<Real>(d_.cells + layer_.sequence.line(t, track.row) * layer_.hidden, c_[slot],
                     layer_.hidden);
   }
 
+  const Matrix<Real>& cell_output() const { return layer_.projected() ? unprojected_ : h_; }
+
   void update(i64 t, i64 first, i64 rows) {
     const GateWeights<Real>& gates = weights_.gates;
-    const Matrix<Real>& h = layer_.projected() ? unprojected_ : h_;
+    const Matrix<Real>& h = cell_output();
     const bool saving = bool(d_.gates);
+    with_kind(layer_.kind, [&](auto kind) {
+      multiplier_.by_weights(
+          fed_, 0, rows, gates.recurrent, t % 2, [&](i64 slot, i64 panel, PanelRow<Real>& sums) {
+            V* const stored = z_[first + slot] + panel;
+            const i64 stride = gates.vectors;
+            V z[kGates];
+            gates.template join<kind.value>(z, stored, stride, sums);
+            const auto step = gates.template cell<kind.value>(panel).forward(z, c_[slot][panel]);
+            c_[slot][panel] = step.c;
+            h[slot][panel] = step.h;
+            UNROLL for (int gate = 0; gate < kGates; ++gate) {
+              if (saving) stored[gate * stride] = z[gate];
+            }
+          });
+    });
+  }
+
+  void update_normalized(i64 t, i64 first, i64 rows) {
+    const GateWeights<Real>& gates = weights_.gates;
     multiplier_.by_weights(fed_, 0, rows, gates.recurrent, t % 2,
-                           [&](i64 slot, i64 panel, PanelRow<Real>& z) {
-                             Vector<Real>* const stored = z_[first + slot] + panel;
-                             UNROLL for (int gate = 0; gate < kGates; ++gate) {
-                               z[gate] += stored[gate * gates.vectors];
-                               if (saving) stored[gate * gates.vectors] = z[gate];
-                             }
-                             const auto step = gates.cells[panel].forward(z, c_[slot][panel]);
-                             c_[slot][panel] = step.c;
-                             h[slot][panel] = step.h;
-                           });
+                           gates.into_slots(z_, first, kGates));
+    lane.for_each(rows, 120 * layer_.hidden, [&](i64 slot) {
+      NormalizedRow(gates, layer_.hidden, z_[first + slot]).forward(c_[slot], cell_output()[slot]);
+    });
   }
 
   void project(i64 t, i64 rows) {
-    multiplier_.by_weights(
-        unprojected_, 0, rows, weights_.projection, t % 2,
-        into<Real>(layer_.output, false, [&](i64 slot) { return h_.array(slot); }));
+    multiplier_.by_weights(unprojected_, 0, rows, weights_.projection, t % 2,
+                           into_rows(h_, layer_.output));
   }
 
   void emit(i64 index, i64 slot) {
+    const GateWeights<Real>& gates = weights_.gates;
     const i64 line = lane.line(index), hidden = layer_.hidden;
     write_row<Real>(d_.y + line * layer_.y_stride(), h_[slot], layer_.output);
-    for (int gate = 0; d_.gates && gate < kGates; ++gate) {
-      write_row<Real>(d_.gates + (line * kGates + gate) * hidden,
-                      z_[index] + gate * weights_.gates.vectors, hidden);
+    write_row<Real>(d_.c_steps + line * layer_.directions * hidden, c_[slot], hidden);
+    for (int part = 0; d_.gates && part < gates.slots; ++part) {
+      write_row<Real>(d_.gates + (line * gates.slots + part) * hidden,
+                      z_[index] + part * gates.vectors, hidden);
     }
   }
 
@@ -121,21 +164,22 @@ class ForwardWorker {
 };
 
 template <class Real>
-void forward(const Layer& layer, int threads) {
-  const Schedule schedule(layer, threads, false);
-  const i64 lines = layer.sequence.lines, cells = lines * layer.hidden;
-  std::vector<ForwardWeights<Real>> weights;
+void forward(const Layer& layer, Processor processor) {
+  const Schedule schedule(layer, processor, false);
+  const i64 lines = layer.sequence.lines;
+  std::optional<ForwardWeights<Real>> own[2];
+  const ForwardWeights<Real>* weights[2];
   for (int side = 0; side < layer.directions; ++side) {
     const Direction& d = layer.direction[side];
-    weights.emplace_back(layer, d.weights);
-    prefer_huge_pages(d.gates, kGates * cells);
-    prefer_huge_pages(d.cells, cells);
+    weights[side] = layer.store ? &ForwardWeights<Real>::stored(layer, d.weights)
+                                : &own[side].emplace(layer, d.weights);
+    prefer_huge_pages(d.gates, lines * layer.gate_width());
+    prefer_huge_pages(d.cells, lines * layer.hidden);
   }
+  prefer_huge_pages(layer.x_copy, lines * layer.input);
   prefer_huge_pages(layer.direction[0].y, lines * layer.y_stride());
-  std::vector<const PackedWeights<Real>*> to_pack;
-  for (const auto& w : weights)
-    to_pack.insert(to_pack.end(), {&w.gates.input, &w.gates.recurrent, &w.projection});
-  run_lanes(schedule, to_pack, hire<ForwardWorker<Real>>(layer, schedule, weights));
+  prefer_huge_pages(layer.direction[0].c_steps, lines * layer.directions * layer.hidden);
+  run_lanes(schedule, own, hire<ForwardWorker<Real>>(layer, schedule, weights));
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -6,11 +6,11 @@
 namespace lstm::cpu::INSTRUCTION_SET {
 
 extern const Kernels kKernels = {
-    [](const Layer& layer, int threads) {
-      (layer.dtype == Dtype::kFloat64 ? forward<double> : forward<float>)(layer, threads);
+    [](const Layer& layer, Processor processor) {
+      (layer.dtype == Dtype::kFloat64 ? forward<double> : forward<float>)(layer, processor);
     },
-    [](const Layer& layer, int threads) {
-      (layer.dtype == Dtype::kFloat64 ? backward<double> : backward<float>)(layer, threads);
+    [](const Layer& layer, Processor processor) {
+      (layer.dtype == Dtype::kFloat64 ? backward<double> : backward<float>)(layer, processor);
     },
 };
 

@@ -38,12 +38,15 @@ inline Block allocate_block(i64 bytes) {
 class Memory {
  public:
   Memory() = default;
-  explicit Memory(i64 bytes) {
+  // `lasting` memory is outside the arena, and may outlive the pass and the thread.
+  explicit Memory(i64 bytes, bool lasting = false) {
     if (bytes == 0) return;
     thread_local Arena arena;
-    if (arena.used + bytes > kArenaBytes) {
-      own_ = allocate_block(bytes + kCacheLine);
-      data_ = aligned(own_.get(), kCacheLine);
+    if (lasting || arena.used + bytes > kArenaBytes) {
+      // A huge page also spreads evenly over the sets of a core's cache.
+      const i64 alignment = 4 * bytes >= kHugePage ? kHugePage : kCacheLine;
+      own_ = allocate_block(round_up(bytes, alignment) + alignment);
+      data_ = aligned(own_.get(), alignment);
       return;
     }
     data_ = aligned(arena.block.get(), kHugePage) + arena.used;

@@ -1,30 +1,54 @@
-// The right-hand side of a matrix product, as panels of four vectors of columns.
+// The right-hand side of a matrix product, as panels of a few vectors of columns.
 #pragma once
 
+#include "cpu/bytes.h"
 #include "cpu/pairs.h"
+#include "weight_store.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
 constexpr int kPanelVectors = 4;
+
+// What each element of a product's operands holds.
+enum class Encoding {
+  kReal,
+  kPairs,  // two bfloat16 values
+  kBytes,  // four int8 codes
+};
+
+inline Encoding encoding_of(const Layer& layer) {
+  if (layer.store && layer.store->int8) return Encoding::kBytes;
+  return pairs_pay(layer.dtype) ? Encoding::kPairs : Encoding::kReal;
+}
+
+constexpr int values_per_element(Encoding encoding) { return 1 << int(encoding); }
 
 template <class Real>
 struct Panels {
   const Vector<Real>* data;
   i64 depth, vectors;
   i64 depth_stride, panel_stride;
+  int width = kPanelVectors;
 
-  i64 count() const { return ceil_div(vectors, kPanelVectors); }
-  int vectors_in(i64 panel) const { return lesser(vectors - panel * kPanelVectors, kPanelVectors); }
+  i64 count() const { return ceil_div(vectors, width); }
+  int vectors_in(i64 panel) const { return lesser(vectors - panel * width, width); }
 };
 
 // How a weight matrix W enters a product.
 enum class Form {
   kPlain,       // A * W
   kTransposed,  // A * W^T
-  kGates,       // A * W^T, with the four gates of one vector of units in each panel
+  kGates,       // A * W^T, with every gate of one vector of units in each panel
 };
 
-// Weights can change between calls with no trace, so each call packs them again.
+// The rows of W that make one vector of columns of W^T.
+struct Strip {
+  const char* first;
+  i64 rows, row_bytes;
+};
+
+// Weights can change between calls with no trace, so each call packs them again unless the layer
+// has a store for them.
 template <class Real>
 class PackedWeights {
  public:
@@ -32,111 +56,124 @@ class PackedWeights {
   static constexpr int kWidth = kLanes<Real>;
 
   PackedWeights() = default;
-  // `uses` is the number of rows that the call will multiply by these weights.
-  PackedWeights(Array weights, i64 rows, i64 columns, Form form, i64 uses)
-      : weights_(weights), rows_(rows), columns_(columns), form_(form) {
-    in_place_ = form != Form::kPlain && uses <= kMostUsesInPlace;
-    paired_ = !in_place_ && pairs_pay(weights.dtype);
-    const i64 depth = ceil_div(this->depth(), paired_ ? 2 : 1);
+  PackedWeights(const Layer& layer, Array weights, i64 rows, i64 columns, Form form)
+      : weights_(weights),
+        rows_(rows),
+        columns_(columns),
+        form_(form),
+        encoding_(encoding_of(layer)) {
+    const int width = form == Form::kGates ? weight_blocks(layer.kind) : kPanelVectors;
+    block_rows_ = form == Form::kGates ? layer.hidden : rows;
+    const i64 depth = ceil_div(this->depth(), values_per_element(encoding_));
     const i64 vectors = form == Form::kGates
-                            ? kPanelVectors * vectors_for<Real>(rows / 4)
+                            ? width * vectors_for<Real>(block_rows_)
                             : vectors_for<Real>(form == Form::kPlain ? columns : rows);
-    panels_ = {nullptr, depth, vectors, kPanelVectors, depth * kPanelVectors};
-    memory_ = Memory(panels_to_pack() * panels_.panel_stride * kVectorBytes);
+    panels_ = {nullptr, depth, vectors, width, depth * width, width};
+    const Sequence& s = layer.sequence;
+    bool in_place =
+        !layer.store && s.lines <= (s.steps == 1 ? kMostRowsInPlace : kMostLinesInPlace);
+    if (form == Form::kPlain) in_place &= weights.dtype == kDtypeOf<Real> && columns % kWidth == 0;
+    if (in_place) {
+      if (form == Form::kPlain)
+        panels_ = {static_cast<V*>(weights.data), depth, vectors, vectors, width};
+      return;
+    }
+    memory_ = Memory(panels_.count() * panels_.panel_stride * kVectorBytes, layer.store);
     panels_.data = static_cast<V*>(memory_.data());
+    if (encoding_ == Encoding::kBytes)
+      scales_ = Memory(vectors * sizeof(ColumnScales), layer.store);
   }
 
   const Panels<Real>& panels() const { return panels_; }
   i64 depth() const { return form_ == Form::kPlain ? rows_ : columns_; }
-  bool in_place() const { return in_place_; }
-  i64 panels_to_pack() const { return in_place_ ? 0 : panels_.count(); }
+  Dtype dtype() const { return weights_.dtype; }
+  // If not, the panels have no data, and a product reads the strips.
+  bool has_panels() const { return panels_.data; }
+  const ColumnScales* scales(i64 panel) const { return all_scales() + panel * panels_.width; }
 
-  void pack(i64 panel) const {
-    V* const to = static_cast<V*>(memory_.data()) + panel * panels_.panel_stride;
-    form_ == Form::kPlain ? copy_panel(to, panel) : transpose_panel(to, panel);
+  Strip strip(i64 panel, int v) const {
+    const bool gates = form_ == Form::kGates;
+    const i64 start = (gates ? panel : panel * kPanelVectors + v) * kWidth;
+    const i64 row_bytes = encoding_ == Encoding::kBytes ? (code_words(columns_) + 1) * sizeof(float)
+                                                        : columns_ * size_of(weights_.dtype);
+    return {static_cast<char*>(weights_.data) + ((gates ? v * block_rows_ : 0) + start) * row_bytes,
+            lesser(block_rows_ - start, kWidth), row_bytes};
   }
 
-  // Adds one zero-padded row times one panel to `sums`, reading the weights where they lie.
-  void dot(const V* row, i64 panel, V (&sums)[kPanelVectors]) const {
-    for (int v = 0; v < panels_.vectors_in(panel); ++v) {
-      const Strip strip = strip_of(panel, v);
-      V products[kWidth] = {};
-      i64 k = 0;
-      if (strip.first.dtype == kDtypeOf<Real> && strip.rows == kWidth) {
-        const Real* const first = static_cast<const Real*>(strip.first.data);
-        for (; k + kWidth <= columns_; k += kWidth) {
-          UNROLL for (int i = 0; i < kWidth; ++i) {
-            products[i] += load_bytes<V>(first + i * columns_ + k, kVectorBytes) * row[k / kWidth];
-          }
-        }
+  bool needs_packing() const { return memory_.data(); }
+
+  void pack(int part, int parts) const {
+    const i64 count = needs_packing() ? panels_.count() : 0;
+    for (i64 panel = count * part / parts; panel < count * (part + 1) / parts; ++panel) {
+      V* const to = static_cast<V*>(memory_.data()) + panel * panels_.panel_stride;
+      form_ == Form::kPlain ? copy_panel(to, panel) : transpose_panel(to, panel);
+      if constexpr (std::is_same_v<Real, float>) {
+        if (encoding_ == Encoding::kBytes) gather_scales(to, panel);
       }
-      for (; k < columns_; k += kWidth) {
-        UNROLL for (int i = 0; i < kWidth; ++i) products[i] += strip.load(i, k) * row[k / kWidth];
-      }
-      sums[v] += Simd<Real>::row_sums(products);
     }
   }
 
  private:
-  // Packing costs about as much as this many passes over the weights.
-  static constexpr i64 kMostUsesInPlace = 4;
+  // Packing costs about as much as this many passes over the weights, and one pass serves all the
+  // rows of a step.
+  static constexpr i64 kMostLinesInPlace = 4, kMostRowsInPlace = 32;
 
-  // The rows of W that make one vector of columns of W^T.
-  struct Strip {
-    Array first;
-    i64 rows, columns;
-
-    INLINE V load(int row, i64 k) const {
-      return row < rows ? INSTRUCTION_SET::load<Real>(first, row * columns + k, columns - k) : V{};
-    }
-    INLINE V load_pairs(int row, i64 pair) const {
-      return row < rows ? load_bytes<V>((first + (row * columns + 2 * pair)).data,
-                                        2 * (columns - 2 * pair))
-                        : V{};
-    }
-  };
+  ColumnScales* all_scales() const { return static_cast<ColumnScales*>(scales_.data()); }
 
   void copy_panel(V* to, i64 panel) const {
     const i64 first = panel * kPanelVectors * kWidth;
     const i64 count = lesser(columns_ - first, kPanelVectors * kWidth);
     const auto row = [&](i64 k) { return k < rows_ ? weights_ + (k * columns_ + first) : Array{}; };
     for (i64 k = 0; k < panels_.depth; ++k, to += kPanelVectors) {
-      if (!paired_) read_row<Real>(to, row(k), count);
+      if (encoding_ == Encoding::kReal) read_row<Real>(to, row(k), count);
       if constexpr (kMayPair<Real>) {
-        if (paired_) pair_rows(to, row(2 * k), row(2 * k + 1), count);
+        if (encoding_ == Encoding::kPairs) pair_rows(to, row(2 * k), row(2 * k + 1), count);
       }
     }
   }
 
   void transpose_panel(V* to, i64 panel) const {
+    const bool widens = encoding_ == Encoding::kReal && weights_.dtype != kDtypeOf<Real>;
+    const i64 depth = panels_.depth, width = panels_.width;
     for (int v = 0; v < panels_.vectors_in(panel); ++v) {
-      const Strip strip = strip_of(panel, v);
-      for (i64 k = 0; k < panels_.depth; k += kWidth) {
+      const auto [first, rows, row_bytes] = strip(panel, v);
+      for (i64 k = 0; k < depth; k += kWidth) {
         V block[kWidth];
-        UNROLL for (int i = 0; i < kWidth; ++i) block[i] =
-            kMayPair<Real> && paired_ ? strip.load_pairs(i, k) : strip.load(i, k);
+        UNROLL for (int i = 0; i < kWidth; ++i) {
+          const char* const row = first + i * row_bytes;
+          block[i] = i >= rows ? V{}
+                     : widens ? load<Real>({const_cast<char*>(row), weights_.dtype}, k, depth - k)
+                              : load_bytes<V>(row + k * sizeof(Real), row_bytes - k * sizeof(Real));
+        }
         Simd<Real>::transpose(block);
         UNROLL for (int i = 0; i < kWidth; ++i) {
-          if (k + i < panels_.depth) to[(k + i) * kPanelVectors + v] = block[i];
+          if (k + i < depth) to[(k + i) * width + v] = block[i];
         }
       }
     }
   }
 
-  Strip strip_of(i64 panel, int v) const {
-    const bool gates = form_ == Form::kGates;
-    const i64 block = gates ? rows_ / 4 : rows_;
-    const i64 start = (gates ? panel : panel * kPanelVectors + v) * kWidth;
-    return {weights_ + ((gates ? v * block : 0) + start) * columns_, lesser(block - start, kWidth),
-            columns_};
+  void gather_scales(const Floats* packed, i64 panel) const {
+    const float ones = ((Floats)(Words{} + 0x01010101))[0];
+    for (int v = 0; v < panels_.vectors_in(panel); ++v) {
+      const auto [first, rows, row_bytes] = strip(panel, v);
+      Floats scales{}, sums{};
+      for (i64 i = 0; i < rows; ++i) {
+        scales[i] = reinterpret_cast<const float*>(first + i * row_bytes)[panels_.depth];
+      }
+      for (i64 k = 0; k < panels_.depth; ++k) {
+        sums = add_byte_products(sums, ones, packed[k * panels_.width + v]);
+      }
+      all_scales()[panel * panels_.width + v] = {scales, (Words)sums};
+    }
   }
 
   Array weights_{};
-  i64 rows_ = 0, columns_ = 0;
+  i64 rows_ = 0, columns_ = 0, block_rows_ = 0;
   Form form_ = Form::kPlain;
-  bool in_place_ = false, paired_ = false;
+  Encoding encoding_ = Encoding::kReal;
   Panels<Real> panels_{};
-  Memory memory_;
+  Memory memory_, scales_;
 };
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -16,19 +16,22 @@ inline bool pairs_pay(Dtype dtype) {
          __builtin_cpu_is("amd");
 }
 
-INLINE Floats add_pair_products(Floats sum, float pair, Floats pairs) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(pair)), "v"(pairs));
+INLINE Floats add_pair_products(Floats sum, Floats a, Floats b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
+}
+
+INLINE Floats add_pair_products(Floats sum, float pair, Floats pairs) {
+  return add_pair_products(sum, _mm512_set1_ps(pair), pairs);
 }
 #else
 template <class Real>
 constexpr bool kMayPair = false;
 
 inline bool pairs_pay(Dtype) { return false; }
-Floats add_pair_products(Floats sum, float pair, Floats pairs);
 #endif
 
-// Pairs each element of a row with the next one.
+// Pairs each element of a row with the next one, or with zero.
 inline void pair_neighbours(Floats* to, const float* from, i64 count) {
   for (i64 i = 0; i < count; i += kLanes<float>) {
     const Floats values = load_bytes<Floats>(from + i, (count - i) * sizeof(float));

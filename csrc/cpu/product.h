@@ -11,13 +11,18 @@ template <class Real>
 class Multiplier {
  public:
   // Operands will have at most `lines` lines.
-  Multiplier(Crew& crew, const Layer& layer, i64 lines)
-      : crew_(crew), paired_(pairs_pay(layer.dtype)) {
-    const i64 width = greater(4 * layer.hidden, layer.input);
-    if (!paired_) return;
+  Multiplier(Crew& crew, const Layer& layer, i64 lines, bool vnni)
+      : crew_(crew), product_(Product(encoding_of(layer))) {
+    if (product_ == Product::kReal) return;
+    if (product_ == Product::kBytes && vnni && kMayUseVnni) product_ = Product::kVnni;
     // Big enough for pairs of columns and for pairs of lines.
-    left_pairs_ = Memory((lines + 1) * (vectors_for<Real>(width) / 2 + 2) * kVectorBytes);
-    right_pairs_ = {ceil_div(lines, 2), greater(layer.hidden, layer.input)};
+    const i64 width = greater(kGates * layer.hidden, layer.input);
+    encoded_ = Memory((lines + 1) * (vectors_for<Real>(width) / 2 + 2) * kVectorBytes);
+    if (product_ == Product::kPairs) {
+      right_pairs_ = {ceil_div(lines, 2), greater(layer.hidden, layer.input)};
+    } else {
+      row_scales_ = Memory(lines * sizeof(RowScale));
+    }
   }
 
   // Rows first .. first + rows of `a`, times the weights. Alternating `backwards` between steps
@@ -27,64 +32,62 @@ class Multiplier {
                   bool backwards, const Finish& finish) {
     const Panels<Real>& b = weights.panels();
     if (b.vectors == 0) return;
-    if (weights.in_place()) return by_rows_in_place(a, first, rows, weights, finish);
-    Left<Real> left{a.scalars(first), rows, a.stride(), 1};
-    if constexpr (kMayPair<Real>) {
-      if (paired_) {
-        const i64 stride = vectors_for<Real>(b.depth) | 1;
-        for (i64 row = 0; row < rows; ++row)
-          pair_neighbours(left_pairs() + row * stride, a.scalars(first + row), weights.depth());
-        left = {reinterpret_cast<Real*>(left_pairs()), rows, stride * kLanes<Real>, 1};
-      }
-    }
+    const Left<Real> left = encode(a, first, rows, weights);
     const Tiles tiles(rows);
-    crew_.share(b.count() * tiles.count, cost(rows, b), [&](i64 begin, i64 end) {
+    const i64 count = b.count() * tiles.count;
+    crew_.share(count, cost(rows, b), [&](i64 begin, i64 end) {
       const i64 first_panel = begin / tiles.count, last_panel = (end - 1) / tiles.count;
       for (i64 turn = first_panel; turn <= last_panel; ++turn) {
         const i64 panel = backwards ? first_panel + last_panel - turn : turn;
         const i64 next = turn == last_panel ? panel : backwards ? panel - 1 : panel + 1;
         const i64 last_tile = lesser(end - panel * tiles.count, tiles.count);
         for (i64 tile = greater(begin - panel * tiles.count, 0); tile < last_tile; ++tile) {
-          const i64 part = greater(0, kPanelVectors - (last_tile - tile));
-          run_tile(left, tiles, tile, b, panel, b.data + next * b.panel_stride + part * b.depth,
-                   finish);
+          PanelRow<Real> sums[kTileRows];
+          multiply(left, tiles, tile, weights, panel, next, sums);
+          finish_tile(tiles, tile, panel, sums, finish);
         }
       }
     });
   }
 
-  // a^T * b over their first `lines` lines. It goes row by row, the order of its result in memory.
+  // a^T * b over their lines first .. first + lines. It goes row by row, the order of its result in
+  // memory.
   template <class Finish>
   void transposed(const Matrix<Real>& a, i64 a_columns, const Matrix<Real>& b, i64 b_columns,
-                  i64 lines, const Finish& finish) {
-    Left<Real> left{a.scalars(0), a_columns, 1, a.stride()};
-    Panels<Real> right{b[0], lines, vectors_for<Real>(b_columns), b.vector_stride(), kPanelVectors};
+                  i64 first, i64 lines, const Finish& finish) {
+    Left<Real> left{a.scalars(first), 1, a.stride()};
+    Panels<Real> right{b[first], lines, vectors_for<Real>(b_columns), b.vector_stride(),
+                       kPanelVectors};
     if constexpr (kMayPair<Real>) {
-      if (paired_) {
+      if (product_ == Product::kPairs) {
         const i64 stride = vectors_for<Real>(a_columns) | 1;
-        crew_.share(
-            ceil_div(lines, 2), 10 * lines * (stride + right.vectors), [&](i64 begin, i64 end) {
-              for (i64 line = 2 * begin; line < 2 * end; line += 2) {
-                const auto below = [&](auto& matrix) {
-                  return line + 1 < lines ? matrix.array(line + 1) : Array{};
-                };
-                pair_rows(left_pairs() + line / 2 * stride, a.array(line), below(a), a_columns);
-                pair_rows(right_pairs_[line / 2], b.array(line), below(b), b_columns);
-              }
-            });
-        left = {reinterpret_cast<Real*>(left_pairs()), a_columns, 1, stride * kLanes<Real>};
+        crew_.share(ceil_div(lines, 2), 10 * lines * (stride + right.vectors),
+                    [&](i64 begin, i64 end) {
+                      for (i64 pair = begin; pair < end; ++pair) {
+                        const i64 line = first + 2 * pair;
+                        const auto below = [&](auto& matrix) {
+                          return 2 * pair + 1 < lines ? matrix.array(line + 1) : Array{};
+                        };
+                        pair_rows(encoded() + pair * stride, a.array(line), below(a), a_columns);
+                        pair_rows(right_pairs_[pair], b.array(line), below(b), b_columns);
+                      }
+                    });
+        left = {reinterpret_cast<Real*>(encoded()), 1, stride * kLanes<Real>};
         right = {right_pairs_[0], ceil_div(lines, 2), right.vectors, right_pairs_.vector_stride(),
                  kPanelVectors};
       }
     }
     // As many panels at a time as stay in the second-level cache.
     const i64 band = greater(1, kBandBytes / (right.depth * kPanelVectors * kVectorBytes));
+    const i64 panels = right.count();
     const Tiles tiles(a_columns);
     crew_.share(tiles.count, cost(a_columns, right), [&](i64 begin, i64 end) {
-      for (i64 first = 0; first < right.count(); first += band) {
+      for (i64 first_panel = 0; first_panel < panels; first_panel += band) {
         for (i64 tile = begin; tile < end; ++tile) {
-          for (i64 panel = first; panel < lesser(first + band, right.count()); ++panel) {
-            run_tile(left, tiles, tile, right, panel, right.data, finish);
+          for (i64 panel = first_panel; panel < lesser(first_panel + band, panels); ++panel) {
+            PanelRow<Real> sums[kTileRows];
+            multiply_panel(left, tiles, tile, right, panel, right.data, sums);
+            finish_tile(tiles, tile, panel, sums, finish);
           }
         }
       }
@@ -98,54 +101,118 @@ class Multiplier {
   struct Tiles {
     explicit Tiles(i64 rows)
         : count(ceil_div(rows, kTileRows)), height(rows / count), taller(rows % count) {}
+    i64 first_row(i64 tile) const { return tile * height + lesser(tile, taller); }
+    int rows(i64 tile) const { return height + (tile < taller); }
+
     i64 count, height, taller;
   };
 
   static i64 cost(i64 rows, const Panels<Real>& b) { return (rows + 1) * b.vectors * b.depth; }
-  Vector<Real>* left_pairs() const { return static_cast<Vector<Real>*>(left_pairs_.data()); }
+  Vector<Real>* encoded() const { return static_cast<Vector<Real>*>(encoded_.data()); }
+  RowScale* row_scales() const { return static_cast<RowScale*>(row_scales_.data()); }
 
-  template <class Finish>
-  INLINE void run_tile(const Left<Real>& a, const Tiles& tiles, i64 tile, const Panels<Real>& b,
-                       i64 panel, const Vector<Real>* upcoming, const Finish& finish) const {
-    const i64 first = tile * tiles.height + lesser(tile, tiles.taller);
-    const int rows = tiles.height + (tile < tiles.taller);
-    const auto multiply = tile_function<Real>(rows, b.vectors_in(panel), paired_);
-    PanelRow<Real> sums[kTileRows];
-    multiply(a.data + first * a.row_stride, a, b.data + panel * b.panel_stride, b, upcoming, sums);
-    for (int row = 0; row < rows; ++row) finish(first + row, panel, sums[row]);
+  // The rows in the encoding of the weights.
+  Left<Real> encode(const Matrix<Real>& a, i64 first, i64 rows,
+                    const PackedWeights<Real>& weights) {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (product_ != Product::kReal) {
+        const i64 stride = vectors_for<Real>(weights.panels().depth) | 1, count = weights.depth();
+        crew_.share(rows, rows * count / 2, [&](i64 begin, i64 end) {
+          for (i64 row = begin; row < end; ++row) {
+            Floats* const to = encoded() + row * stride;
+            const float* const from = a.scalars(first + row);
+            if (product_ == Product::kPairs) {
+              pair_neighbours(to, from, count);
+            } else {
+              row_scales()[row] = quantize_row(to, from, count, product_ == Product::kVnni);
+            }
+          }
+        });
+        return {reinterpret_cast<Real*>(encoded()), stride * kLanes<Real>, 1};
+      }
+    }
+    return {a.scalars(first), a.stride(), 1};
+  }
+
+  // One tile by one panel of weights, while the tile's share of panel `next` comes into cache.
+  INLINE void multiply(const Left<Real>& a, const Tiles& tiles, i64 tile,
+                       const PackedWeights<Real>& weights, i64 panel, i64 next,
+                       PanelRow<Real>* sums) const {
+    if (!weights.has_panels()) return multiply_strips(a, tiles, tile, weights, panel, next, sums);
+    const Panels<Real>& b = weights.panels();
+    const i64 part = greater(0, b.width - (tiles.count - tile));
+    multiply_panel(a, tiles, tile, b, panel, b.data + next * b.panel_stride + part * b.depth, sums);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (product_ >= Product::kBytes) {
+        rescale(row_scales() + tiles.first_row(tile), tiles.rows(tile), weights.scales(panel),
+                b.vectors_in(panel), sums);
+      }
+    }
+  }
+
+  INLINE void multiply_panel(const Left<Real>& a, const Tiles& tiles, i64 tile,
+                             const Panels<Real>& b, i64 panel, const Vector<Real>* upcoming,
+                             PanelRow<Real>* sums) const {
+    tile_function<Real>(tiles.rows(tile), b.vectors_in(panel), product_)(
+        a.data + tiles.first_row(tile) * a.row_stride, a, b.data + panel * b.panel_stride, b,
+        upcoming, sums);
+  }
+
+  __attribute__((noinline)) void multiply_strips(const Left<Real>& a, const Tiles& tiles, i64 tile,
+                                                 const PackedWeights<Real>& weights, i64 panel,
+                                                 i64 next, PanelRow<Real>* sums) const {
+    const auto multiply = strip_function<Real>(tiles.rows(tile), product_, weights.dtype());
+    const Panels<Real>& b = weights.panels();
+    const bool widens = product_ == Product::kReal && weights.dtype() != kDtypeOf<Real>;
+    const i64 step = ceil_div(kVectorBytes >> widens, tiles.count);
+    for (int v = 0; v < b.vectors_in(panel); ++v) {
+      const Strip strip = weights.strip(panel, v);
+      const i64 share = tile * step * kLanes<Real> * vectors_for<Real>(b.depth);
+      multiply(a.data + tiles.first_row(tile) * a.row_stride, a.row_stride, b.depth, strip,
+               weights.dtype(), {weights.strip(next, v).first + share, step}, sums, v);
+    }
+  }
+
+  __attribute__((noinline)) static void rescale(const RowScale* rows, int count,
+                                                const ColumnScales* columns, int vectors,
+                                                PanelRow<float>* sums) {
+    for (int v = 0; v < vectors; ++v) {
+      const ColumnScales column = columns[v];
+      for (int row = 0; row < count; ++row) sums[row][v] = column.real(sums[row][v], rows[row]);
+    }
   }
 
   template <class Finish>
-  void by_rows_in_place(const Matrix<Real>& a, i64 first, i64 rows,
-                        const PackedWeights<Real>& weights, const Finish& finish) {
-    crew_.share(weights.panels().count(), cost(rows, weights.panels()), [&](i64 begin, i64 end) {
-      for (i64 panel = begin; panel < end; ++panel) {
-        for (i64 row = 0; row < rows; ++row) {
-          PanelRow<Real> sums = {};
-          weights.dot(a[first + row], panel, sums);
-          finish(row, panel, sums);
-        }
-      }
-    });
+  static INLINE void finish_tile(const Tiles& tiles, i64 tile, i64 panel, PanelRow<Real>* sums,
+                                 const Finish& finish) {
+    const i64 first = tiles.first_row(tile), rows = tiles.rows(tile);
+#pragma GCC unroll 1
+    for (i64 row = 0; row < rows; ++row) finish(first + row, panel, sums[row]);
   }
 
   Crew& crew_;
-  const bool paired_;
-  Memory left_pairs_;
+  Product product_;
+  Memory encoded_, row_scales_;
   Matrix<Real> right_pairs_;
 };
 
-// A finish that writes, or adds, the product to the rows that destination(row) gives.
+// A finish that writes, or adds, the product to the rows that destination(row) gives, unless null.
 template <class Real, class Destination>
 auto into(i64 columns, bool add, Destination destination) {
   return [=](i64 row, i64 panel, const PanelRow<Real>& sums) {
     const Array to = destination(row);
     UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       const i64 at = (panel * kPanelVectors + v) * kLanes<Real>;
-      if (at >= columns) break;
+      if (at >= columns || !to) break;
       store<Real>(to, at, columns - at, add ? sums[v] + load<Real>(to, at, columns - at) : sums[v]);
     }
   };
+}
+
+// A finish that writes the product to scratch.
+template <class Real>
+auto into_rows(const Matrix<Real>& to, i64 columns) {
+  return into<Real>(columns, false, [&to](i64 row) { return to.array(row); });
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

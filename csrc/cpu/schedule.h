@@ -1,13 +1,14 @@
 // Splits a layer over threads: by direction, then by batch rows, then within each step.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "cpu/crew.h"
 #include "cpu/operand.h"
+#include "cpu/target.h"
+#include "cpu/threads.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
@@ -16,16 +17,21 @@ constexpr i64 kChunkLines = 256;
 
 struct Schedule {
   int lanes_per_direction, crew_size, threads;
+  bool vnni;
 
-  Schedule(const Layer& layer, int available, bool private_gradients) {
-    const i64 weights = 4 * layer.hidden * (layer.input + layer.output);
+  Schedule(const Layer& layer, Processor processor, bool private_gradients) : vnni(processor.vnni) {
+    const i64 rows =
+        ceil_div(weight_blocks(layer.kind) * layer.hidden, values_per_element(encoding_of(layer)));
+    const i64 weights = rows * (layer.input + layer.output);
     const i64 cost = (layer.sequence.lines + 1) * layer.directions * weights / kLanes<float>;
-    threads = greater(1, lesser(available, cost / (8 * Crew::kLeastSliceCost)));
+    threads = greater(1, lesser(processor.threads, cost / kLeastThreadCost));
+    if (threads > 1 && teams_start_slowly()) {
+      threads = greater(1, lesser(threads, cost / kLeastNewThreadCost));
+    }
     const int per_direction = greater(1, threads / layer.directions);
     // A lane streams all of W_hh for its own rows, which takes enough rows to pay unless it stays
     // in the core's cache. Its private gradients may be no larger than its share of the gates.
-    const bool cached =
-        4 * layer.hidden * layer.output * size_of(wide(layer.dtype)) <= kCoreCacheBytes;
+    const bool cached = rows * layer.output * size_of(wide(layer.dtype)) <= kCoreCacheBytes;
     i64 most = layer.sequence.batch / (cached ? 1 : 2 * kTileRows);
     if (private_gradients) most = lesser(most, layer.sequence.lines / (layer.input + layer.output));
     lanes_per_direction = greater(1, lesser(per_direction, most));
@@ -38,6 +44,7 @@ struct Schedule {
 
  private:
   static constexpr i64 kCoreCacheBytes = 1 << 20;
+  static constexpr i64 kLeastThreadCost = 8 * Crew::kLeastSliceCost, kLeastNewThreadCost = 1 << 19;
 };
 
 // One line of a chunk: a step of the row that is at `slot` in its group.
@@ -121,9 +128,14 @@ class Lane {
   i64 line(i64 index) const {
     return layer.sequence.line(lines[index].t, group[lines[index].slot].row);
   }
+  i64 element(const Strides& strides, i64 index) const {
+    return layer.sequence.element(strides, lines[index].t, group[lines[index].slot].row);
+  }
+  // Where a slot's row lies in the states.
+  i64 origin(i64 slot) const { return layer.sequence.origin(group[slot].row); }
 
   void zero_padding(Array matrix, i64 stride, i64 width) const {
-    if (!layer.sequence.has_padding()) return;
+    if (!matrix || !layer.sequence.has_padding()) return;
     for (const Track& track : tracks_) {
       for (i64 t = track.length; t < layer.sequence.steps; ++t) {
         zero_row(matrix + layer.sequence.line(t, track.row) * stride, width);
@@ -133,10 +145,10 @@ class Lane {
 
   // Recurrent dropout on one row of h or of its gradient.
   template <class Real>
-  void drop(Real* h, const Track& track) const {
+  void drop(Real* h, i64 slot) const {
     if (!direction.keep) return;
     const auto* keep =
-        reinterpret_cast<const unsigned char*>(direction.keep) + track.row * layer.output;
+        reinterpret_cast<const unsigned char*>(direction.keep) + origin(slot) * layer.output;
     const Real scale = layer.keep_scale;
     for (i64 i = 0, count = layer.output; i < count; ++i) h[i] *= keep[i] * scale;
   }
@@ -157,26 +169,25 @@ class Lane {
 // One worker for each lane. They allocate here because no exception may leave a parallel region.
 template <class Worker, class Weights>
 std::vector<std::unique_ptr<Worker>> hire(const Layer& layer, const Schedule& schedule,
-                                          const Weights& weights) {
+                                          const Weights* const (&weights)[2]) {
   std::vector<std::unique_ptr<Worker>> workers;
   for (int index = 0; index < layer.directions * schedule.lanes_per_direction; ++index) {
-    workers.push_back(std::make_unique<Worker>(layer, schedule, index, weights));
+    workers.push_back(std::make_unique<Worker>(layer, schedule, index,
+                                               *weights[index / schedule.lanes_per_direction]));
   }
   return workers;
 }
 
 // Packs the weights, then runs every worker with its crew.
-template <class Real, class Worker>
-void run_lanes(const Schedule& schedule, const std::vector<const PackedWeights<Real>*>& weights,
+template <class Weights, class Worker>
+void run_lanes(const Schedule& schedule, const std::optional<Weights> (&unpacked)[2],
                const std::vector<std::unique_ptr<Worker>>& workers) {
   const auto work = [&](int thread, int team) {
     [[maybe_unused]] const FlushSubnormals flush;
-    for (const PackedWeights<Real>* matrix : weights) {
-      const i64 panels = matrix->panels_to_pack();
-      for (i64 p = panels * thread / team; p < panels * (thread + 1) / team; ++p) matrix->pack(p);
+    for (const auto& weights : unpacked) {
+      if (weights) weights->pack(thread, team);
     }
-
-    if (team > 1) {
+    if (team > 1 && unpacked[0]) {
 #pragma omp barrier
     }
     const int lanes = workers.size();
@@ -186,9 +197,7 @@ void run_lanes(const Schedule& schedule, const std::vector<const PackedWeights<R
       workers[index]->lane.crew.dismiss();
     }
   };
-  if (schedule.threads == 1) return work(0, 1);
-#pragma omp parallel num_threads(schedule.threads)
-  work(omp_get_thread_num(), omp_get_num_threads());
+  run_team(schedule.threads, std::cref(work));
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -34,6 +35,13 @@ constexpr int kLanes = kVectorBytes / sizeof(Real);
 template <class Real>
 using Vector = typename VectorOf<Real, kLanes<Real>>::Type;
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+INLINE __m256i first_words(i64 bytes) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
+                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+#endif
+
 // Reads the first `bytes` of a vector and zeroes the rest, touching no memory past them.
 template <class V>
 INLINE V load_bytes(const void* from, i64 bytes) {
@@ -46,6 +54,11 @@ INLINE V load_bytes(const void* from, i64 bytes) {
   const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
   std::memcpy(&value, &wide, sizeof(V));
 #else
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == kVectorBytes) {
+    if (bytes % 4 == 0) return (V)_mm256_maskload_epi32((const int*)from, first_words(bytes));
+  }
+#endif
   for (i64 i = 0; i < bytes; i += 2) std::memcpy((char*)&value + i, (const char*)from + i, 2);
 #endif
   return value;
@@ -59,6 +72,11 @@ INLINE void store_bytes(void* to, V value, i64 bytes) {
   std::memcpy(&wide, &value, sizeof(V));
   _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, wide);
 #else
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == kVectorBytes) {
+    if (bytes % 4 == 0) return _mm256_maskstore_epi32((int*)to, first_words(bytes), (__m256i)value);
+  }
+#endif
   for (i64 i = 0; i < bytes; i += 2) std::memcpy((char*)to + i, (const char*)&value + i, 2);
 #endif
 }
@@ -91,7 +109,8 @@ struct Simd {
     }
   }
 
-  // Lane i of the result is the sum of rows[i].
+  // Given kWidth rows, lane i of the result is the sum of rows[i]. Given fewer, the result is a
+  // row for a further call.
   template <int Count>
   static INLINE Value row_sums(const Value (&rows)[Count]) {
     if constexpr (Count == 1) {
@@ -106,10 +125,30 @@ struct Simd {
     }
   }
 
+  template <class Combine>
+  static INLINE Real reduce(Value x, const Combine& combine) {
+    UNROLL for (int round = 1; round < kWidth; round *= 2) {
+      x = combine(every_other<0>(x, x, kIndices), every_other<1>(x, x, kIndices));
+    }
+    return x[0];
+  }
+
+  static INLINE Real sum(Value x) { return reduce(x, std::plus<>()); }
+
+  // Zeroes the lanes from `count` on.
+  static INLINE Value first_lanes(Value x, i64 count) {
+    return count >= kWidth ? x : lane_numbers(kIndices) < Real(count) ? x : Value{};
+  }
+
  private:
   static constexpr bool kDouble = sizeof(Real) == 8;
   static constexpr std::make_integer_sequence<int, kWidth> kIndices{};
   using Bits = typename VectorOf<std::conditional_t<kDouble, uint64_t, uint32_t>, kWidth>::Type;
+
+  template <int... Lane>
+  static INLINE Value lane_numbers(std::integer_sequence<int, Lane...>) {
+    return Value{Lane...};
+  }
 
   template <int First, int... Lane>
   static INLINE Value every_other(Value a, Value b, std::integer_sequence<int, Lane...>) {

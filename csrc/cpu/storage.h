@@ -17,10 +17,16 @@ constexpr uint32_t kHalfRebias = (127 - 15) << 23;
 INLINE Floats widen(Halves halves, Dtype dtype) {
   const Words bits = __builtin_convertvector(halves, Words);
   if (dtype == Dtype::kBfloat16) return (Floats)(bits << 16);
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(-1, (__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
   const Words magnitude = bits & 0x7fff, normal = (magnitude << 13) + kHalfRebias;
   const Words subnormal = (Words)((Floats)(normal + (1 << 23)) - 0x1p-14f);
   const Words finite = magnitude < 0x400 ? subnormal : normal;
   return (Floats)((magnitude >= 0x7c00 ? normal + kHalfRebias : finite) | (bits & 0x8000) << 16);
+#endif
 }
 
 // Rounds to nearest, ties to even.
@@ -30,6 +36,11 @@ INLINE Halves narrow(Floats value, Dtype dtype) {
   if (dtype == Dtype::kBfloat16) {
     result = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   } else {
+#if defined(__AVX512F__)
+    return (Halves)_mm512_maskz_cvtps_ph(-1, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+    return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#endif
     const Words normal = (magnitude - kHalfRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
     // The unit in the last place of 0.5f is float16's smallest subnormal.
     const Words subnormal = (Words)((Floats)magnitude + 0.5f) - 0x3f000000;
@@ -92,11 +103,11 @@ template <class Real>
 class Matrix {
  public:
   Matrix() = default;
-  // An odd stride spreads a column over the sets of the cache.
-  Matrix(i64 rows, i64 columns)
+  // Rows start at -margin. An odd stride spreads a column over the sets of the cache.
+  Matrix(i64 rows, i64 columns, i64 margin = 0)
       : stride_(vectors_for<Real>(columns) | 1),
-        memory_(rows * stride_ * kVectorBytes),
-        data_(static_cast<Vector<Real>*>(memory_.data())) {}
+        memory_((margin + rows) * stride_ * kVectorBytes),
+        data_(static_cast<Vector<Real>*>(memory_.data()) + margin * stride_) {}
 
   INLINE Vector<Real>* operator[](i64 row) const { return data_ + row * stride_; }
   INLINE Real* scalars(i64 row) const { return reinterpret_cast<Real*>((*this)[row]); }
@@ -104,6 +115,9 @@ class Matrix {
   i64 vector_stride() const { return stride_; }
   i64 stride() const { return stride_ * kLanes<Real>; }
   void zero(i64 row) const { zero_row(array(row), stride()); }
+  void copy(i64 from, i64 to) const {
+    std::memcpy((*this)[to], (*this)[from], stride_ * kVectorBytes);
+  }
 
  private:
   i64 stride_ = 0;

@@ -2,6 +2,10 @@
 
 #include <stdexcept>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "cpu/memory.h"
 
 namespace lstm::cpu {
@@ -18,18 +22,27 @@ extern const Kernels kKernels;
 
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> runnable_builds() {
-  std::vector<std::pair<std::string, const Kernels*>> builds;
+struct Build {
+  std::string name;
+  const Kernels* kernels;
+  bool vnni;
+};
+
+std::vector<Build> runnable_builds() {
+  std::vector<Build> builds;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    builds.emplace_back("avx512", &avx512::kKernels);
+    builds.push_back({"avx512", &avx512::kKernels, __builtin_cpu_supports("avx512vnni") != 0});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    builds.emplace_back("avx2", &avx2::kKernels);
+    // Older compilers have no name for AVX-VNNI.
+    unsigned features = 0, unused;
+    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+    builds.push_back({"avx2", &avx2::kKernels, (features >> 4 & 1) != 0});
   }
 #endif
-  builds.emplace_back("baseline", &baseline::kKernels);
+  builds.push_back({"baseline", &baseline::kKernels, false});
   return builds;
 }
 
@@ -37,15 +50,18 @@ std::vector<std::pair<std::string, const Kernels*>> runnable_builds() {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& [name, kernels] : runnable_builds()) names.push_back(name);
+  for (const Build& build : runnable_builds()) names.push_back(build.name);
   return names;
 }
 
-Target::Target(const std::string& instruction_set, int threads) : kernels_(), threads_(threads) {
-  for (const auto& [name, kernels] : runnable_builds()) {
-    if (name == instruction_set) kernels_ = kernels;
+Target::Target(const std::string& instruction_set, int threads, bool vnni) {
+  for (const Build& build : runnable_builds()) {
+    if (build.name != instruction_set) continue;
+    kernels_ = build.kernels;
+    processor_ = {threads, vnni && build.vnni};
+    return;
   }
-  if (!kernels_) throw std::invalid_argument("this processor cannot run " + instruction_set);
+  throw std::invalid_argument("this processor cannot run " + instruction_set);
 }
 
 Buffer Target::allocate(i64 elements, Dtype dtype) {

@@ -1,0 +1,171 @@
+// One row's step of the layer-normalised LSTM, forward and backward.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/gates.h"
+#include "normalized_cell.h"
+
+namespace lstm::cpu::INSTRUCTION_SET {
+
+template <class Real>
+class NormalizedRow {
+ public:
+  using V = Vector<Real>;
+  using Math = Simd<Real>;
+  using Step = typename Cell<Math>::Step;
+
+  // `products` is a line of scratch pre-activations.
+  NormalizedRow(const GateWeights<Real>& weights, i64 hidden, const V* products)
+      : weights_(weights),
+        hidden_(hidden),
+        vectors_(weights.vectors),
+        input_(products),
+        recurrent_(products + kGates * vectors_),
+        input_moments_(moments<kGates>(input_)),
+        recurrent_moments_(moments<kGates>(recurrent_)) {}
+
+  // Moves c one step on, and writes h.
+  void forward(V* c, V* h) const {
+    for (i64 v = 0; v < vectors_; ++v) {
+      const Step plain = plain_step(v, c[v]);
+      c[v] = plain.c;
+      h[v] = plain.o;
+    }
+    const Moments<Real> cell_moments = moments<1>(c);
+    for (i64 v = 0; v < vectors_; ++v) {
+      Step plain{};
+      plain.o = h[v];
+      h[v] = finish(plain, v, cell_moments.normalized(c[v])).step.h;
+    }
+  }
+
+  // The vectors of scratch that backward needs for each vector of units.
+  static constexpr int kScratch = sizeof(Step) / sizeof(V) + 1 + kGates;
+
+  // Moves dc one step back, adds to the sums, and writes h and the gradients of the two products,
+  // which are dense. entering(v) and dh(v) give vectors of the entering c and of the gradient of h.
+  template <class Entering, class OutputGradient>
+  void backward(const Entering& entering, const OutputGradient& dh, V* dc, V (*sums)[kSums],
+                Gains<Real>* gain_sums, V* scratch, V* h, Array d_input, Array d_recurrent) const {
+    V *const c = scratch, *const dz = c + vectors_;
+    Step* const steps = reinterpret_cast<Step*>(dz + kGates * vectors_);
+    for (i64 v = 0; v < vectors_; ++v) {
+      const Step plain = plain_step(v, entering(v));
+      steps[v] = Step{plain.i, plain.f, plain.g, plain.o, plain.c};
+      c[v] = plain.c;
+    }
+
+    const Moments<Real> cell_moments = moments<1>(c);
+    Means cell_means;
+    for (i64 v = 0; v < vectors_; ++v) {
+      const V n = cell_moments.normalized(c[v]);
+      const auto full = finish(steps[v], v, n);
+      const V d_shifted = live(full.shifted_gradient(dh(v)), v);
+      gain_sums[v].cell += d_shifted * n;
+      gain_sums[v].cell_bias += d_shifted;
+      cell_means.add(dz[v] = d_shifted * weights_.gains[v].cell, n);
+      if (h) h[v] = full.step.h;
+    }
+    cell_means.close(hidden_);
+
+    Means input_means, recurrent_means;
+    for (i64 v = 0; v < vectors_; ++v) {
+      const auto cell = weights_.template cell<CellKind::kLstm>(v);
+      const Gains<Real>& gains = weights_.gains[v];
+      const V n = cell_moments.normalized(c[v]);
+      dc[v] += live(cell_means.gradient(cell_moments, dz[v], n), v);
+      V d[kGates];
+      cell.backward(finish(steps[v], v, n).linearize(cell, entering(v)), dh(v), dc[v], d, sums[v]);
+      UNROLL for (int gate = 0; gate < kGates; ++gate) {
+        const i64 at = gate * vectors_ + v;
+        const V n_input = input_moments_.normalized(input_[at]);
+        const V n_recurrent = recurrent_moments_.normalized(recurrent_[at]);
+        dz[at] = d[gate] = live(d[gate], v);
+        gain_sums[v].input[gate] += d[gate] * n_input;
+        gain_sums[v].recurrent[gate] += d[gate] * n_recurrent;
+        input_means.add(d[gate] * gains.input[gate], n_input);
+        recurrent_means.add(d[gate] * gains.recurrent[gate], n_recurrent);
+      }
+    }
+    input_means.close(kGates * hidden_);
+    recurrent_means.close(kGates * hidden_);
+
+    for (int gate = 0; gate < kGates; ++gate) {
+      for (i64 v = 0; v < vectors_; ++v) {
+        const i64 at = gate * vectors_ + v, unit = v * kLanes<Real>;
+        const auto write = [&](Array to, const Means& means, Moments<Real> of, V gain, V product) {
+          store<Real>(to, gate * hidden_ + unit, hidden_ - unit,
+                      means.gradient(of, dz[at] * gain, of.normalized(product)));
+        };
+        const Gains<Real>& gains = weights_.gains[v];
+        write(d_input, input_means, input_moments_, gains.input[gate], input_[at]);
+        write(d_recurrent, recurrent_means, recurrent_moments_, gains.recurrent[gate],
+              recurrent_[at]);
+      }
+    }
+  }
+
+ private:
+  // Of the gradient d of a row's normalized values n, and of d * n.
+  struct Means {
+    V d_sum{}, dn_sum{};
+    Real d = 0, dn = 0;
+
+    INLINE void add(V d, V n) {
+      d_sum += d;
+      dn_sum += d * n;
+    }
+    INLINE void close(i64 count) {
+      d = Math::sum(d_sum) / count;
+      dn = Math::sum(dn_sum) / count;
+    }
+    INLINE V gradient(Moments<Real> of, V d_value, V n) const {
+      return of.gradient(d_value, n, d, dn);
+    }
+  };
+
+  INLINE V live(V value, i64 v) const {
+    return Math::first_lanes(value, hidden_ - v * kLanes<Real>);
+  }
+
+  // The variance is taken about the mean, since a cell state can be large beside its spread.
+  template <int Blocks>
+  INLINE Moments<Real> moments(const V* row) const {
+    const auto mean_of = [&](const auto& term) {
+      V sums[Blocks] = {};
+      for (i64 v = 0; v < vectors_; ++v) {
+        UNROLL for (int block = 0; block < Blocks; ++block) {
+          sums[block] += live(term(row[block * vectors_ + v]), v);
+        }
+      }
+      UNROLL for (int block = 1; block < Blocks; ++block) sums[0] += sums[block];
+      return Math::sum(sums[0]) / (Blocks * hidden_);
+    };
+    const Real mean = mean_of([](V value) { return value; });
+    const Real variance = mean_of([mean](V value) { return (value - mean) * (value - mean); });
+    return {mean, 1 / std::sqrt(variance + Real(kNormEpsilon))};
+  }
+
+  INLINE Step plain_step(i64 v, V entering) const {
+    const Gains<Real>& gains = weights_.gains[v];
+    V z[kGates];
+    UNROLL for (int gate = 0; gate < kGates; ++gate) {
+      const i64 at = gate * vectors_ + v;
+      z[gate] = gains.input[gate] * input_moments_.normalized(input_[at]) +
+                gains.recurrent[gate] * recurrent_moments_.normalized(recurrent_[at]);
+    }
+    return weights_.template cell<CellKind::kLstm>(v).forward(z, entering);
+  }
+
+  INLINE NormalizedStep<Math> finish(const Step& plain, i64 v, V normalized_c) const {
+    return {plain, weights_.gains[v].cell * normalized_c + weights_.gains[v].cell_bias};
+  }
+
+  const GateWeights<Real>& weights_;
+  const i64 hidden_, vectors_;
+  const V *const input_, *const recurrent_;
+  const Moments<Real> input_moments_, recurrent_moments_;
+};
+
+}  // namespace lstm::cpu::INSTRUCTION_SET
