@@ -1,0 +1,26 @@
+// Messages that lie in L2 and say for themselves whether they have come, so that readers poll them
+// with no fence. A slot serves every second step, and the lowest bit of each 64 is its tag.
+#pragma once
+
+#include "cuda/kernels/words.cuh"
+
+namespace lstm::cuda {
+
+// It flips at each use of a slot. Steps 0 and 1 have 1, because the wire starts as zeros.
+INLINE u32 tag_of(int step) { return ~step >> 1 & 1; }
+
+template <int N>
+INLINE Pack<u64, N> with_tags(Pack<u64, N> message, int step) {
+  UNROLL for (int i = 0; i < N; ++i) message[i] = (message[i] & ~1ull) | tag_of(step);
+  return message;
+}
+
+// Returns whether all were this step's. If not, the messages must be loaded again.
+template <int N, int Count>
+INLINE bool remove_tags(Pack<u64, N> (&messages)[Count], int step) {
+  u32 stale = 0;
+  UNROLL for (int i = 0; i < Count * N; ++i) stale |= messages[i / N][i % N] ^= tag_of(step);
+  return stale % 2 == 0;
+}
+
+}  // namespace lstm::cuda
