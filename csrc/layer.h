@@ -28,6 +28,14 @@ struct Array {
   }
 };
 
+// to = from * keep * scale, as in torch's dropout. Both are dense, and may be the same.
+struct MaskedCopy {
+  Array from, to;
+  i64 count;
+  const bool* keep = nullptr;
+  double scale = 1;
+};
+
 struct Weights {
   Array ih, hh, bias_ih, bias_hh, hr, peephole;
   Array ln_ih, ln_hh, ln_c, ln_c_bias;  // all or none
@@ -41,7 +49,7 @@ struct Direction {
   Weights weights, gradients;
   Array h0, c0, h_n, c_n;
   Array dh0, dc0, dh_n, dc_n;
-  Array h0_copy;  // forward fills it, and backward gets it as h0
+  Array h0_copy, c0_copy;  // forward fills them; backward gets the first as h0, and no c0
   // This direction's columns of [lines, directions * output]. Backward has y only if it must
   // recompute the gates, and otherwise rebuilds h from `gates` and `cells`.
   Array y, dy;
@@ -65,8 +73,9 @@ struct Layer {
   double keep_scale;
   Array x, dx;
   Strides x_strides, dy_strides;
-  Array x_copy;        // forward fills it, densely, and backward gets it as x
-  WeightStore* store;  // where packed weights outlive the call, if they can never change
+  Array x_copy;          // forward fills it, densely, and backward gets it as x
+  bool gates_are_spent;  // no later backward will read the saved gates, so this one may reuse them
+  WeightStore* store;    // where packed weights outlive the call, if they can never change
   Direction direction[2];
 
   INLINE i64 y_stride() const { return directions * output; }

@@ -5,92 +5,123 @@
 namespace lstm {
 namespace {
 
-// Returns the table that `sequence` now points into: the steps' offsets, then the rows' lengths.
-std::vector<i64> describe_packing(Stack& stack, Backend& backend) {
-  if (stack.batch_sizes.empty()) return {};
-  Sequence& sequence = stack.whole.sequence;
-  std::vector<i64> table(sequence.steps + 1 + sequence.batch);
-  const auto lengths = table.begin() + sequence.steps + 1;
-  for (i64 t = 0; t < sequence.steps; ++t) {
-    const i64 rows = stack.batch_sizes[t];
-    const i64 continuing = t + 1 < sequence.steps ? stack.batch_sizes[t + 1] : 0;
-    table[t + 1] = table[t] + rows;
-    std::fill(lengths + continuing, lengths + rows, t + 1);
+// What both passes do around the layers.
+class Walk {
+ public:
+  Walk(const Stack& stack, Backend& backend)
+      : stack_(stack), backend_(backend), sequence_(stack.whole.sequence) {
+    if (!stack.batch_sizes.empty()) describe_packing();
   }
-  sequence.offsets = backend.share(table);
-  sequence.lengths = sequence.offsets + sequence.steps + 1;
-  return table;
-}
 
-i64 output_size(const Layer& layer) { return layer.sequence.lines * layer.y_stride(); }
-
-Layer layer_at(const Stack& stack, int depth, Array x, Array y, Array dy) {
-  Layer layer = stack.whole;
-  layer.x = x;
-  if (depth > 0) layer.input = layer.y_stride();
-  const Sequence& s = layer.sequence;
-  layer.x_strides = {s.batch * layer.input, layer.input};
-  layer.dy_strides = {s.batch * layer.y_stride(), layer.y_stride()};
-  const i64 batch = layer.sequence.batch, lines = layer.sequence.lines;
-  for (int side = 0; side < layer.directions; ++side) {
-    const int index = depth * layer.directions + side;
-    Direction& d = layer.direction[side] = stack.whole.direction[0];
-    d.reverse |= side == 1;
-    d.weights = stack.weights[index];
-    if (!stack.gradients.empty()) d.gradients = stack.gradients[index];
-    if (d.keep) d.keep += index * batch * layer.output;
-    for (Array* h : {&d.h0, &d.h_n, &d.dh0, &d.dh_n}) *h = *h + index * batch * layer.output;
-    for (Array* c : {&d.c0, &d.c_n, &d.dc0, &d.dc_n}) *c = *c + index * batch * layer.hidden;
-    d.y = y + side * layer.output;
-    d.dy = dy + side * layer.output;
-    d.gates = d.gates + index * lines * 4 * layer.hidden;
-    d.cells = d.cells + index * lines * layer.hidden;
+  void forward() {
+    Buffer x{nullptr, stack_.whole.x};
+    for (int depth = 0; depth < stack_.layers; ++depth) {
+      const Buffer y = is_last(depth)   ? Buffer{nullptr, stack_.whole.direction[0].y}
+                       : stack_.outputs ? Buffer{nullptr, saved_output(depth)}
+                                        : allocate();
+      backend_.forward(layer_at(depth, x.array, y.array, {}), depth);
+      if (!is_last(depth)) {
+        x = dropped(depth, y, !stack_.keeps_every_output);
+      } else if (stack_.keeps_every_output) {
+        backend_.copy({y.array, saved_output(depth), output_size()});
+      }
+    }
   }
-  return layer;
-}
 
-int lowest_layer_with_gradients(const Stack& stack) {
-  const Direction& first = stack.whole.direction[0];
-  if (stack.whole.dx || first.dh0 || first.dc0) return 0;
-  const auto wanted = std::find_if(stack.gradients.begin(), stack.gradients.end(), [](auto& g) {
-    return g.ih || g.hh || g.bias_ih || g.bias_hh || g.hr || g.peephole;
-  });
-  return (wanted - stack.gradients.begin()) / stack.whole.directions;
-}
+  void backward() {
+    const int lowest = lowest_layer_with_gradients();
+    Buffer dy{nullptr, stack_.whole.direction[0].dy};
+    for (int depth = stack_.layers - 1; depth >= lowest; --depth) {
+      Buffer x{nullptr, depth > 0 ? saved_output(depth - 1) : stack_.whole.x};
+      if (depth > 0 && stack_.keeps_every_output) x = dropped(depth - 1, x, false);
+      const Buffer dx = depth > lowest ? allocate() : Buffer{nullptr, stack_.whole.dx};
+      const Array y = stack_.keeps_every_output ? saved_output(depth) : Array{};
+      Layer layer = layer_at(depth, x.array, y, dy.array);
+      layer.dx = dx.array;
+      backend_.backward(layer, depth);
+      if (depth > lowest) dy = dropped(depth - 1, dx, true);
+    }
+  }
+
+ private:
+  // The table holds the steps' offsets, then the rows' lengths.
+  void describe_packing() {
+    table_.resize(sequence_.steps + 1 + sequence_.batch);
+    const auto lengths = table_.begin() + sequence_.steps + 1;
+    for (i64 t = 0; t < sequence_.steps; ++t) {
+      const i64 rows = stack_.batch_sizes[t];
+      const i64 continuing = t + 1 < sequence_.steps ? stack_.batch_sizes[t + 1] : 0;
+      table_[t + 1] = table_[t] + rows;
+      std::fill(lengths + continuing, lengths + rows, t + 1);
+    }
+    sequence_.offsets = backend_.share(table_);
+    sequence_.lengths = sequence_.offsets + sequence_.steps + 1;
+  }
+
+  bool is_last(int depth) const { return depth + 1 == stack_.layers; }
+  i64 output_size() const { return sequence_.lines * stack_.whole.y_stride(); }
+  Array saved_output(int depth) const { return stack_.outputs + depth * output_size(); }
+  Buffer allocate() { return backend_.allocate(output_size(), stack_.whole.dtype); }
+
+  // A layer's output, or its gradient, after the dropout that follows the layer.
+  Buffer dropped(int depth, const Buffer& values, bool in_place) {
+    if (!stack_.passed) return values;
+    const Buffer result = in_place ? values : allocate();
+    backend_.copy({values.array, result.array, output_size(), stack_.passed + depth * output_size(),
+                   stack_.passed_scale});
+    return result;
+  }
+
+  Layer layer_at(int depth, Array x, Array y, Array dy) const {
+    Layer layer = stack_.whole;
+    const i64 batch = sequence_.batch, lines = sequence_.lines;
+    const Strides dense{batch * layer.y_stride(), layer.y_stride()};
+    layer.sequence = sequence_;
+    layer.x = x;
+    if (depth > 0) layer.input = layer.y_stride(), layer.x_strides = dense, layer.x_copy = {};
+    if (!is_last(depth)) layer.dy_strides = dense;
+    for (int side = 0; side < layer.directions; ++side) {
+      const int index = depth * layer.directions + side;
+      Direction& d = layer.direction[side] = stack_.whole.direction[0];
+      d.reverse |= side == 1;
+      d.weights = stack_.weights[index];
+      if (!stack_.gradients.empty()) d.gradients = stack_.gradients[index];
+      if (d.keep) d.keep += index * batch * layer.output;
+      for (Array* h : {&d.h0, &d.h0_copy, &d.h_n, &d.dh0, &d.dh_n}) {
+        *h = *h + index * batch * layer.output;
+      }
+      for (Array* c : {&d.c0, &d.c0_copy, &d.c_n, &d.dc0, &d.dc_n}) {
+        *c = *c + index * batch * layer.hidden;
+      }
+      d.y = y + side * layer.output;
+      d.dy = dy + side * layer.output;
+      for (Array* c : {&d.c_steps, &d.dc_steps}) *c = *c + side * layer.hidden;
+      d.gates = d.gates + index * lines * layer.gate_width();
+      d.cells = d.cells + index * lines * layer.hidden;
+    }
+    return layer;
+  }
+
+  int lowest_layer_with_gradients() const {
+    const Direction& first = stack_.whole.direction[0];
+    if (stack_.whole.dx || first.dh0 || first.dc0) return 0;
+    const auto& gradients = stack_.gradients;
+    const auto wanted = std::find_if(gradients.begin(), gradients.end(), [](const Weights& g) {
+      return std::any_of(std::begin(kWeightFields), std::end(kWeightFields),
+                         [&](const WeightField& field) { return bool(g.*field.member); });
+    });
+    return (wanted - gradients.begin()) / stack_.whole.directions;
+  }
+
+  const Stack& stack_;
+  Backend& backend_;
+  Sequence sequence_;
+  std::vector<i64> table_;
+};
 
 }  // namespace
 
-void forward(Stack& stack, Backend& backend) {
-  const std::vector<i64> packing = describe_packing(stack, backend);
-  const Layer& whole = stack.whole;
-  Buffer x{nullptr, whole.x};
-  for (int depth = 0; depth < stack.layers; ++depth) {
-    Buffer y{nullptr, whole.direction[0].y};
-    if (depth + 1 < stack.layers) {
-      y = stack.between ? Buffer{nullptr, stack.between + depth * output_size(whole)}
-                        : backend.allocate(output_size(whole), whole.dtype);
-    }
-    backend.forward(layer_at(stack, depth, x.array, y.array, {}), depth);
-    x = y;
-  }
-}
-
-void backward(Stack& stack, Backend& backend) {
-  const std::vector<i64> packing = describe_packing(stack, backend);
-  const Layer& whole = stack.whole;
-  const int lowest = lowest_layer_with_gradients(stack);
-  Array y = whole.direction[0].y;
-  Buffer dy{nullptr, whole.direction[0].dy};
-  for (int depth = stack.layers - 1; depth >= lowest; --depth) {
-    const Array x = depth > 0 ? stack.between + (depth - 1) * output_size(whole) : whole.x;
-    const Buffer dx = depth > lowest ? backend.allocate(output_size(whole), whole.dtype)
-                                     : Buffer{nullptr, whole.dx};
-    Layer layer = layer_at(stack, depth, x, y, dy.array);
-    layer.dx = dx.array;
-    backend.backward(layer, depth);
-    y = x;
-    dy = dx;
-  }
-}
+void forward(const Stack& stack, Backend& backend) { Walk(stack, backend).forward(); }
+void backward(const Stack& stack, Backend& backend) { Walk(stack, backend).backward(); }
 
 }  // namespace lstm

@@ -1,17 +1,19 @@
 #include "tensor.h"
 
 #include <algorithm>
-#include <tuple>
+#include <numeric>
 
 namespace lstm {
 namespace {
 
-using namespace py::literals;
+constexpr const char* kChanged =
+    "a tensor changed its shape, dtype or device during a layer's call";
 
 // The memory layout of DLPack 1.x's DLPackExchangeAPI, up to the one entry in use.
 struct ExchangeApi {
   uint32_t major, minor;
-  void *previous, *allocate, *export_owning, *import_owning;
+  const ExchangeApi* previous;  // an older major version's, or null
+  void *allocate, *export_owning, *import_owning;
   int (*export_view)(void* object, TensorView* view);
 };
 
@@ -27,9 +29,12 @@ const Torch& torch() {
     found.tensor_type = py::object(module.attr("Tensor")).release();
     found.parameter_type = py::object(module.attr("nn").attr("Parameter")).release();
     found.is_neg = py::object(found.tensor_type.attr("is_neg")).release();
-    found.api = found.tensor_type.attr("__dlpack_c_exchange_api__")
-                    .cast<py::capsule>()
-                    .get_pointer<ExchangeApi>();
+    const ExchangeApi* api = found.tensor_type.attr("__dlpack_c_exchange_api__")
+                                 .cast<py::capsule>()
+                                 .get_pointer<ExchangeApi>();
+    while (api && api->major != 1) api = api->previous;
+    if (!api) throw py::import_error("this torch has no DLPack 1.x: upgrade lstm_ext");
+    found.api = api;
   }
   return found;
 }
@@ -62,10 +67,16 @@ TensorView::TensorView(py::handle tensor) {
   if (torch().api->export_view(tensor.ptr(), this) != 0) throw py::error_already_set();
 }
 
+void find_torch() { torch(); }
+
 Dtype TensorView::dtype() const {
   constexpr uint8_t kBfloatCode = 4;
   if (type_code == kBfloatCode) return Dtype::kBfloat16;
   return type_bits == 64 ? Dtype::kFloat64 : type_bits == 32 ? Dtype::kFloat32 : Dtype::kFloat16;
+}
+
+i64 TensorView::size() const {
+  return std::accumulate(shape, shape + rank, 1ll, std::multiplies());
 }
 
 bool TensorView::contiguous() const {
@@ -77,46 +88,80 @@ bool TensorView::contiguous() const {
   return true;
 }
 
-bool all_alike(py::handle model, const py::sequence& tensors, const py::tuple& shapes) {
-  TensorView like, view;
-  if (!try_view(model, like) || tensors.size() != shapes.size()) return false;
-  const auto kind = [](const TensorView& v) {
-    return std::tie(v.device_type, v.device_index, v.type_code, v.type_bits);
+Dtype dtype_of(py::handle given) {
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kFloat64, Dtype::kFloat16, Dtype::kBfloat16}) {
+    if (given.is(torch_dtype(dtype))) return dtype;
+  }
+  throw py::type_error("the kernels do not serve this dtype");
+}
+
+PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
+  std::vector<int64_t> words;
+  words.reserve(64);
+  const auto add = [&](py::handle tensor) {
+    TensorView view;
+    if (!try_view(tensor, view)) return false;
+    words.push_back(view.rank | view.type_code << 8 | view.type_bits << 16 |
+                    int64_t(view.device_type) << 24 | int64_t(view.device_index) << 32);
+    words.insert(words.end(), view.shape, view.shape + view.rank);
+    return true;
   };
-  for (size_t index = 0; index < shapes.size(); ++index) {
-    const py::object tensor = tensors[index];
-    const py::tuple shape = shapes[index];
-    if (!try_view(tensor, view) || kind(view) != kind(like) || view.rank != int(shape.size()))
-      return false;
-    for (int axis = 0; axis < view.rank; ++axis) {
-      if (view.shape[axis] != shape[axis].cast<int64_t>()) return false;
+  for (PyObject* const* at = arguments; at < arguments + count; ++at) {
+    if (*at == Py_None) {
+      words.push_back(-1);
+    } else if (PyTuple_CheckExact(*at) || PyList_CheckExact(*at)) {
+      PyObject** const items = PySequence_Fast_ITEMS(*at);
+      words.push_back(-2 - PySequence_Fast_GET_SIZE(*at));
+      if (!std::all_of(items, items + PySequence_Fast_GET_SIZE(*at), add)) Py_RETURN_NONE;
+    } else if (!add(*at)) {
+      Py_RETURN_NONE;
     }
   }
-  return true;
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
+                                   words.size() * sizeof(int64_t));
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
 }
 
-Tensors::Tensors(py::handle like, i64 alignment)
-    : like_(like), dtype_(TensorView(like).dtype()), alignment_(alignment) {}
+Tensors::Tensors(py::handle like, Dtype dtype, i64 alignment)
+    : like_(like), like_view_(like), dtype_(dtype), alignment_(alignment) {
+  if (like_view_.dtype() != dtype) throw std::runtime_error(kChanged);
+}
 
-Array Tensors::dense(py::handle tensor, Dtype dtype) {
-  if (tensor.is_none()) return {nullptr, dtype};
-
+TensorView Tensors::checked(py::handle tensor, i64 size) const {
   const TensorView view(tensor);
-  if (!view.data && std::count(view.shape, view.shape + view.rank, 0) == 0) {
-    throw std::runtime_error("a tensor that the LSTM needs has no storage");
+  if (view.size() != size || view.device_type != like_view_.device_type ||
+      view.device_index != like_view_.device_index) {
+    throw std::runtime_error(kChanged);
   }
-  const bool aligned = reinterpret_cast<uintptr_t>(view.start()) % alignment_ == 0;
-  if (aligned && view.contiguous() && view.dtype() == dtype && !is_negated(tensor)) {
-    return {view.start(), dtype};
-  }
-  const py::object copy =
-      like_.attr("new_empty")(tensor.attr("shape"), "dtype"_a = torch_dtype(dtype));
-  copies_.push_back(copy.attr("copy_")(tensor.attr("detach")()));
-  return output(copy);
+  if (!view.data && size > 0)
+    throw std::runtime_error("a tensor that a layer needs has no storage");
+  return view;
 }
 
-Array Tensors::gradient(py::handle tensor) {
-  return tensor.is_none() || !TensorView(tensor).data ? Array{nullptr, dtype_} : input(tensor);
+TensorView Tensors::read(py::handle tensor, const TensorView& view, bool is_laid_out) {
+  const bool aligned = reinterpret_cast<uintptr_t>(view.start()) % alignment_ == 0;
+  if (is_laid_out && aligned && view.dtype() == dtype_ && !is_negated(tensor)) return view;
+  const py::object copy = like_.attr("new_empty")(tensor.attr("shape"));
+  return TensorView(copies_.emplace_back(copy.attr("copy_")(tensor.attr("detach")())));
+}
+
+Array Tensors::input(py::handle tensor, i64 size) {
+  if (tensor.is_none()) return {nullptr, dtype_};
+  const TensorView view = checked(tensor, size);
+  return {read(tensor, view, view.contiguous()).start(), dtype_};
+}
+
+TensorView Tensors::strided(py::handle tensor, i64 size) {
+  const TensorView view = checked(tensor, size);
+  const int last = view.rank - 1;
+  // Each line must be as well aligned as in a dense tensor.
+  const i64 grain = std::gcd(alignment_, view.shape[last] * size_of(dtype_));
+  bool is_laid_out = view.shape[last] == 1 || view.strides[last] == 1;
+  for (int axis = 0; axis < last; ++axis) {
+    is_laid_out &= view.shape[axis] == 1 || view.strides[axis] * size_of(dtype_) % grain == 0;
+  }
+  return read(tensor, view, is_laid_out);
 }
 
 Array Tensors::output(py::handle tensor) const {

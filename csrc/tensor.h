@@ -26,31 +26,46 @@ struct TensorView {
   char* start() const { return data + byte_offset; }
 
   Dtype dtype() const;
+  i64 size() const;
   bool contiguous() const;
 };
 
-// Whether these are ordinary tensors of these shapes, with the model's dtype and device. It spares
-// most calls the slower checks in Python, which name what is wrong.
-bool all_alike(py::handle model, const py::sequence& tensors, const py::tuple& shapes);
+// Must come before any other use. Raises if torch's DLPack is of another major version.
+void find_torch();
 
-// Turns one call's tensors into pointers, and keeps alive the copies that this takes.
+Dtype dtype_of(py::handle torch_dtype);
+
+// Bytes that are the same wherever the arguments' shapes, dtypes and devices are. An argument is
+// None, a tensor, or a tuple or list of tensors. None unless all are ordinary tensors with memory.
+PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count);
+
+// Turns one call's tensors into pointers, and keeps alive the copies that this takes. Each is
+// checked for its device and size, which the caller's code may have changed since validation.
 class Tensors {
  public:
-  Tensors(py::handle like, i64 alignment);
+  // `like` is on the call's device and has its dtype.
+  Tensors(py::handle like, Dtype dtype, i64 alignment);
 
-  Dtype dtype() const { return dtype_; }
   // Copies the tensor unless it is contiguous, aligned and of the call's dtype. None gives null.
-  Array input(py::handle tensor) { return dense(tensor, dtype_); }
-  Array dense(py::handle tensor, Dtype dtype);
-  // Like input, but null also for the zeros that autograd keeps without memory.
-  Array gradient(py::handle tensor);
+  Array input(py::handle tensor, i64 size);
+  // Likewise, but only its last axis need be dense.
+  TensorView strided(py::handle tensor, i64 size);
+  // For contiguous integers and masks.
+  template <class T>
+  const T* table(py::handle tensor, i64 size) const {
+    return tensor.is_none() ? nullptr : reinterpret_cast<const T*>(checked(tensor, size).start());
+  }
   // For tensors allocated to be written.
   Array output(py::handle tensor) const;
   // Takes memory from torch's allocator. Callable without the GIL.
   Buffer allocate(i64 elements, Dtype dtype) const;
 
  private:
+  TensorView checked(py::handle tensor, i64 size) const;
+  TensorView read(py::handle tensor, const TensorView& view, bool is_laid_out);
+
   py::handle like_;
+  TensorView like_view_;
   Dtype dtype_;
   i64 alignment_;
   std::vector<py::object> copies_;

@@ -6,10 +6,13 @@ import torch  # noqa: F401
 from lstm_ext import functional, reference
 from lstm_ext.convert import fuse, unfuse
 from lstm_ext.explanation import explain
-from lstm_ext.modules import FusedLSTM, FusedLSTMCell
+from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
 from lstm_ext.reference import Gates
 
+__version__ = "0.2.0"
 __all__ = [
+    "FusedGRU",
+    "FusedGRUCell",
     "FusedLSTM",
     "FusedLSTMCell",
     "Gates",

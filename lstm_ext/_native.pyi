@@ -1,35 +1,51 @@
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from lstm_ext.backends.cuda.geometry import Geometry
-from lstm_ext.core.config import Config, Rows
+from lstm_ext.core.call import Call, Rows
 
-_Tensors = Sequence[Tensor | None]
+_Tensors = tuple[Tensor | None, ...]
 
-def all_alike(
-    model: object, tensors: Sequence[object], shapes: tuple[tuple[int, ...], ...], /
-) -> bool: ...
+def signature(*arguments: object) -> bytes | None: ...
 def instruction_sets() -> list[str]: ...
 def kernel_sources() -> dict[str, str]: ...
 
-class _Target:
+class Target: ...
+
+class WeightStore:
+    def __init__(self, int8: bool, /) -> None: ...
+
+class Passes:
+    def __init__(
+        self,
+        call: Call,
+        weight_fields: list[str],
+        input_sizes: list[int],
+        saved_parts: dict[str, tuple[int, int]],
+        /,
+    ) -> None: ...
     def forward(
-        self, config: Config, rows: Rows, inputs: _Tensors, outputs: _Tensors, saved: _Tensors, /
+        self,
+        target: Target,
+        rows: Rows | None,
+        inputs: _Tensors,
+        outputs: _Tensors,
+        saved: Tensor | None,
+        store: WeightStore | None,
+        /,
     ) -> None: ...
     def backward(
         self,
-        config: Config,
-        rows: Rows,
+        target: Target,
+        rows: Rows | None,
         inputs: _Tensors,
-        y: Tensor | None,
-        saved: _Tensors,
+        saved: Tensor,
         incoming: _Tensors,
-        gradients: _Tensors,
+        gradients: list[Tensor | None],
+        last_use: bool,
         /,
     ) -> None: ...
 
-class CpuTarget(_Target):
+class CpuTarget(Target):
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
 
 class CudaDevice:
@@ -51,7 +67,7 @@ class Support:
 class Recurrence:
     def __init__(self, device: CudaDevice, cubin: bytes, geometry: Geometry, /) -> None: ...
 
-class CudaTarget(_Target):
+class CudaTarget(Target):
     def __init__(
         self,
         support: Support,

@@ -7,10 +7,12 @@ import wrapt
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from lstm_ext.modules import FusedLSTM, FusedLSTMCell
+from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_FUSED: dict[type, Any] = {nn.LSTM: FusedLSTM, nn.LSTMCell: FusedLSTMCell}
+_FUSED: dict[type, Any] = {
+    fused.stock_class: fused for fused in (FusedLSTM, FusedLSTMCell, FusedGRU, FusedGRUCell)
+}
 
 
 def fuse(model: _Model) -> _Model:
@@ -46,7 +48,7 @@ def unfuse(model: _Model) -> _Model:
         for option in layer.extra_options:
             delattr(layer, option)
         _change_class(layer, layer.stock_class)
-        if isinstance(layer, nn.LSTM):
+        if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()
     return model
 

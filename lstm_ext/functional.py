@@ -1,7 +1,7 @@
-"""The operations of FusedLSTM and FusedLSTMCell on explicit weights."""
+"""The operations of the fused layers and cells on explicit weights."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -10,7 +10,7 @@ from lstm_ext.core import checks
 from lstm_ext.core.config import Config, State, Weights, weight_fields
 from lstm_ext.engines import stack
 
-__all__ = ["Weights", "lstm", "lstm_cell"]
+__all__ = ["Weights", "gru", "gru_cell", "lstm", "lstm_cell"]
 
 _Input = TypeVar("_Input", Tensor, PackedSequence)
 
@@ -19,8 +19,8 @@ def lstm(
     input: _Input,
     weights: Sequence[Weights],
     hx: State | None = None,
-    lengths: Tensor | None = None,
-    resets: Tensor | None = None,
+    lengths: Any = None,
+    resets: Any = None,
     *,
     bidirectional: bool = False,
     batch_first: bool = False,
@@ -34,24 +34,35 @@ def lstm(
     """Run a stack of layers, as FusedLSTM.forward does.
 
     `weights` has one entry for each layer and direction, in the order of nn.LSTM's states. Sizes,
-    biases, projections and peepholes follow from it.
+    biases, projections, peepholes and layer normalisation follow from it.
     """
-    checks.options(bidirectional, reverse, dropout=dropout, recurrent_dropout=recurrent_dropout)
-    if not isinstance(weights, (list, tuple)) or not all(isinstance(w, Weights) for w in weights):
-        raise TypeError("weights must be a list of lstm_ext.functional.Weights")
-    sides = 2 if bidirectional else 1
-    if not weights or len(weights) % sides:
-        raise ValueError(f"weights must have {sides} for each layer, got {len(weights)} in all")
     config = _config_of(
-        weights[0], forget_gate, recurrent_dropout * training, save_memory
-    )._replace(
-        num_layers=len(weights) // sides,
-        bidirectional=bidirectional,
-        batch_first=batch_first,
-        reverse=reverse,
-        is_cell=False,
-        dropout=float(dropout * training),
-    )
+        weights, training, dropout, recurrent_dropout, bidirectional=bidirectional,
+        batch_first=batch_first, reverse=reverse, forget_gate=forget_gate, save_memory=save_memory,
+    )  # fmt: skip
+    return stack.run(config, _flatten(config, weights), input, hx, lengths, resets)
+
+
+def gru(
+    input: _Input,
+    weights: Sequence[Weights],
+    hx: Tensor | None = None,
+    lengths: Any = None,
+    resets: Any = None,
+    *,
+    bidirectional: bool = False,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    reverse: bool = False,
+    recurrent_dropout: float = 0.0,
+    save_memory: bool = False,
+) -> tuple[_Input, Tensor]:
+    """Run a stack of layers, as FusedGRU.forward does. `weights` is laid out as for `lstm`."""
+    config = _config_of(
+        weights, training, dropout, recurrent_dropout, is_gru=True, bidirectional=bidirectional,
+        batch_first=batch_first, reverse=reverse, save_memory=save_memory,
+    )  # fmt: skip
     return stack.run(config, _flatten(config, weights), input, hx, lengths, resets)
 
 
@@ -66,41 +77,72 @@ def lstm_cell(
     save_memory: bool = False,
 ) -> State:
     """Run one step, as FusedLSTMCell.forward does."""
-    checks.options(False, False, recurrent_dropout=recurrent_dropout)
-    if not isinstance(weights, Weights):
-        raise TypeError("weights must be an lstm_ext.functional.Weights")
-    if weights.weight_hr is not None:
-        raise ValueError("a cell has no weight_hr: use lstm with one step")
-    config = _config_of(weights, forget_gate, recurrent_dropout * training, save_memory)
-    return stack.run(config, _flatten(config, [weights]), input, hx)[1]
+    config = _config_of(
+        [weights], training, 0.0, recurrent_dropout, is_cell=True, forget_gate=forget_gate,
+        save_memory=save_memory,
+    )  # fmt: skip
+    return stack.run(config, _flatten(config, [weights]), input, hx)
+
+
+def gru_cell(
+    input: Tensor,
+    weights: Weights,
+    hx: Tensor | None = None,
+    *,
+    training: bool = True,
+    recurrent_dropout: float = 0.0,
+    save_memory: bool = False,
+) -> Tensor:
+    """Run one step, as FusedGRUCell.forward does."""
+    config = _config_of(
+        [weights], training, 0.0, recurrent_dropout, is_cell=True, is_gru=True,
+        save_memory=save_memory,
+    )  # fmt: skip
+    return stack.run(config, _flatten(config, [weights]), input, hx)
 
 
 def _config_of(
-    w: Weights, forget_gate: bool, recurrent_dropout: float, save_memory: bool
+    weights: Sequence[Weights],
+    training: bool,
+    dropout: float,
+    recurrent_dropout: float,
+    **flags: Any,
 ) -> Config:
-    """The cell that has these weights."""
+    """The stack that has these weights."""
+    is_gru, is_cell, both = flags.get("is_gru"), flags.get("is_cell"), flags.get("bidirectional")
+    checks.options(
+        bool(both), bool(flags.get("reverse")), dropout=dropout, recurrent_dropout=recurrent_dropout
+    )
+    if not isinstance(weights, (list, tuple)) or not all(isinstance(w, Weights) for w in weights):
+        raise TypeError(
+            f"weights must be {'an' if is_cell else 'a list of'} lstm_ext.functional.Weights"
+        )
+    sides = 2 if both else 1
+    if not weights or len(weights) % sides:
+        raise ValueError(f"weights must have {sides} for each layer, got {len(weights)} in all")
+    w = weights[0]
     for name, matrix in ("weight_ih", w.weight_ih), ("weight_hh", w.weight_hh):
         if not isinstance(matrix, Tensor) or matrix.dim() != 2:
             raise RuntimeError(f"{name} must be a 2D tensor")
-    hidden_size, input_size = w.weight_ih.shape[0] // 4, w.weight_ih.shape[1]
+    if is_gru and any(extra is not None for extra in (w.weight_hr, w.weight_ph, w.weight_ln_ih)):
+        raise ValueError("a GRU has only weight_ih, weight_hh, bias_ih and bias_hh")
+    if is_cell and w.weight_hr is not None:
+        raise ValueError("a cell has no weight_hr: use lstm with one step")
+    hidden_size = w.weight_ih.shape[0] // (3 if is_gru else 4)
     proj_size = 0 if w.weight_hr is None else w.weight_hh.shape[1]
     if w.weight_hr is not None and not 0 < proj_size < hidden_size:
         raise ValueError("weight_hr must project to a size from 1 to hidden_size - 1")
     return Config(
-        input_size=input_size,
+        input_size=w.weight_ih.shape[1],
         hidden_size=hidden_size,
         proj_size=proj_size,
-        num_layers=1,
-        bidirectional=False,
+        num_layers=len(weights) // sides,
         bias=w.bias_ih is not None,
-        batch_first=False,
-        reverse=False,
         peephole=w.weight_ph is not None,
-        forget_gate=forget_gate,
-        save_memory=save_memory,
-        is_cell=True,
-        recurrent_dropout=float(recurrent_dropout),
-        dropout=0.0,
+        layer_norm=w.weight_ln_ih is not None,
+        recurrent_dropout=float(recurrent_dropout * training),
+        dropout=float(dropout * training),
+        **{name: bool(flag) for name, flag in flags.items()},
     )
 
 

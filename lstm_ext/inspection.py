@@ -1,6 +1,6 @@
-"""Records the gates of each layer as a call runs."""
+"""Records the gates or the states of each layer as a call runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,70 +8,110 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext import reference
-from lstm_ext.backends import passes
-from lstm_ext.core.config import Config, Outputs, Rows, group_weights
-from lstm_ext.engines import fallback, routing, stack
+from lstm_ext.core import checks
+from lstm_ext.core.call import Call, Engine, Outputs, Rows
+from lstm_ext.core.config import Config, directions, group_weights
+from lstm_ext.engines import eager, fallback, layouts, routing, stack
+from lstm_ext.engines.layers import layer_by_layer
+from lstm_ext.engines.rows import rows_of
 from lstm_ext.reference import Gates
+
+# Takes the route, then an engine's arguments.
+_Visitor = Callable[..., Outputs]
+
+
+def _visit_layers(
+    visit: _Visitor,
+    config: Config,
+    weights: list[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Any,
+    resets: Any,
+) -> None:
+    lengths, resets = checks.as_tensor("lengths", lengths), checks.as_tensor("resets", resets)
+    call = checks.describe(config, weights, input, hx, lengths, resets)
+    inputs = stack.inputs_of(call, weights, input, hx)
+    route = routing.choose(call, inputs)
+    rows = rows_of(call, input, lengths, resets, route is routing.KERNELS)
+    x, h0, c0, *weights = stack.cast(call, inputs)
+    layer_by_layer(lambda *arguments: visit(route, *arguments), call, rows, x, h0, c0, weights)
+
+
+def record_states(config: Config, *arguments: Any) -> list[Tensor]:
+    """h and, unless this is a GRU, c: each of shape (layers * directions, T, B, size)."""
+    layers: list[list[Tensor]] = []
+
+    def visit(route: routing.Route, call: Call, rows: Rows, *inputs: Any) -> Outputs:
+        engine: Engine = route.engine or fallback.run
+        outputs = engine(call._replace(every_step=not config.is_gru), rows, *inputs)
+        h, c = outputs[0], outputs[3]
+        states = [_by_direction(call, rows, h)]
+        if c is not None:
+            states.append(_by_direction(layouts.time_major(call), rows, c))
+        layers.append(states)
+        return outputs
+
+    _visit_layers(visit, config, *arguments)
+    return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*layers, strict=True)]
+
+
+def _by_direction(call: Call, rows: Rows, values: Tensor) -> Tensor:
+    sides = directions(call.config)
+    padded = layouts.to_padded(call, rows, values)
+    split = padded.unflatten(2, (sides, values.shape[-1] // sides)).permute(2, 0, 1, 3)
+    return split if call.batched else split.squeeze(2)
 
 
 @torch.no_grad()
-def record_gates(
-    config: Config, weights: list[Tensor], input: Any, hx: Any, lengths: Any, resets: Any
-) -> list[Gates]:
+def record_gates(config: Config, weights: list[Tensor], input: Any, *arguments: Any) -> list[Gates]:
     layers: list[Gates] = []
 
-    def run_layer(
-        layer: Config,
-        rows: Rows,
-        x: Tensor,
-        h0: Tensor | None,
-        c0: Tensor | None,
-        weights: Sequence[Tensor],
-    ) -> Outputs:
-        fused = routing.choose(layer, x, (h0, c0, *weights)) is routing.KERNELS
-        run = _from_kernels if fused else _from_reference
-        outputs, sides = run(layer._replace(save_memory=False), rows, x, h0, c0, weights)
-        ifgoc = [torch.cat(parts, -1).to(x.dtype) for parts in zip(*sides, strict=True)]
-        transposed = layer.batch_first != config.batch_first
-        layers.append(Gates(*(_like(input, t, transposed) for t in (*ifgoc, outputs[0]))))
+    def visit(route: routing.Route, call: Call, rows: Rows, *inputs: Any) -> Outputs:
+        run = _from_kernels if route is routing.KERNELS else _from_reference
+        outputs, sides = run(call, rows, *inputs)
+        ifgoc = [torch.cat(parts, -1).to(call.dtype) for parts in zip(*sides, strict=True)]
+        fields = [*(layouts.from_padded(call, rows, values) for values in ifgoc), outputs[0]]
+        layers.append(Gates(*(_like(input, values) for values in fields)))
         return outputs
 
-    stack.run(config, weights, input, hx, lengths, resets, each_layer=run_layer)
+    _visit_layers(visit, config._replace(save_memory=False), weights, input, *arguments)
     return layers
 
 
 def _from_kernels(
-    config: Config, rows: Rows, x: Tensor, h0: Any, c0: Any, weights: Sequence[Tensor]
+    call: Call, rows: Rows, x: Tensor, h0: Any, c0: Any, weights: Sequence[Tensor]
 ) -> tuple[Outputs, list[Sequence[Tensor]]]:
-    outputs, (z, cells, _) = passes.forward(config, rows, x, (h0, c0, *weights), True)
-    assert z is not None and cells is not None
-    wide = torch.promote_types(x.dtype, torch.float32)
+    passes, wide = eager.passes_for(call), torch.promote_types(call.dtype, torch.float32)
+    outputs, saved, _ = passes.forward_and_save(rows, (x, h0, c0, *weights), False)
+    lengths = layouts.lengths_of(call, rows)
     sides: list[Sequence[Tensor]] = []
-    for side, w in enumerate(group_weights(config, weights)):
-        w = w._replace(weight_hr=None)
-        sides.append(
-            reference.update(z[side].to(wide), cells[side].to(wide), w, config.forget_gate)[:5]
+    for side, w in enumerate(group_weights(call.config, weights)):
+        z, c = (
+            layouts.to_padded(layouts.time_major(call), rows, passes.saved_part(saved, name)[side])
+            for name in ("gates", "cells")
         )
-    if rows.lengths is not None:
-        steps = torch.arange(x.shape[int(config.batch_first)], device=x.device)
-        active = fallback.from_padded(config, rows, (steps[:, None] < rows.lengths)[..., None])
-        sides = [[torch.where(active, values, 0) for values in side] for side in sides]
+        z, w = z.to(wide), w._replace(weight_hr=None)
+        if call.config.layer_norm:
+            z = reference.add_products(*z.chunk(2, -1), w)  # type: ignore[call-arg, arg-type]
+        gates: Sequence[Tensor] = reference.update(z, c.to(wide), w, call.config.forget_gate)[:5]
+        if lengths is not None:
+            active = (torch.arange(call.steps, device=x.device)[:, None] < lengths)[..., None]
+            gates = [torch.where(active, values, 0) for values in gates]
+        sides.append(gates)
     return outputs, sides
 
 
 def _from_reference(
-    config: Config, rows: Rows, x: Tensor, h0: Any, c0: Any, weights: Sequence[Tensor]
+    call: Call, rows: Rows, x: Tensor, h0: Any, c0: Any, weights: Sequence[Tensor]
 ) -> tuple[Outputs, list[Sequence[Tensor]]]:
     sides: list[Sequence[Tensor]] = []
 
     def observe(steps: list[Gates]) -> None:
-        ifgoc = list(zip(*steps, strict=True))[:5]
-        sides.append([fallback.from_padded(config, rows, torch.stack(part)) for part in ifgoc])
+        sides.append([torch.stack(part) for part in list(zip(*steps, strict=True))[:5]])
 
-    return fallback.run(config, rows, x, h0, c0, weights, observe), sides
+    return fallback.run(call, rows, x, h0, c0, weights, observe), sides
 
 
-def _like(input: Any, values: Tensor, transposed: bool) -> Any:
-    if isinstance(input, PackedSequence):
-        return PackedSequence(values, *input[1:])
-    return values.squeeze(1) if input.dim() == 2 else values.transpose(0, int(transposed))
+def _like(input: Any, values: Tensor) -> Any:
+    return PackedSequence(values, *input[1:]) if isinstance(input, PackedSequence) else values

@@ -5,6 +5,7 @@ caller can study the effect of rounding its operands.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from lstm_ext.core.config import State, Weights
 
 Linear = Callable[[Tensor, Tensor], Tensor]
+NORM_EPSILON = 1e-5
 
 
 class Gates(NamedTuple):
@@ -27,6 +29,17 @@ class Gates(NamedTuple):
     h: Tensor
 
 
+def normalized(values: Tensor) -> Tensor:
+    return F.layer_norm(values, values.shape[-1:], eps=NORM_EPSILON)
+
+
+def add_products(from_x: Tensor, from_h: Tensor, w: Weights) -> Tensor:
+    """An LSTM's z, from W_ih x and W_hh h."""
+    if w.weight_ln_ih is None or w.weight_ln_hh is None:
+        return from_x + from_h
+    return w.weight_ln_ih * normalized(from_x) + w.weight_ln_hh * normalized(from_h)
+
+
 def update(z: Tensor, c: Tensor, w: Weights, forget_gate: bool, linear: Linear = F.linear) -> Gates:
     """One step, from z = W_ih x + W_hh h and the previous cell state."""
     if w.bias_ih is not None and w.bias_hh is not None:
@@ -38,8 +51,23 @@ def update(z: Tensor, c: Tensor, w: Weights, forget_gate: bool, linear: Linear =
     i, f, g = i.sigmoid(), f.sigmoid() if forget_gate else torch.ones_like(f), g.tanh()
     c = f * c + i * g
     o = (o if w.weight_ph is None else o + peep_o * c).sigmoid()
-    h = o * c.tanh()
+    if w.weight_ln_c is None or w.bias_ln_c is None:
+        h = o * c.tanh()
+    else:
+        h = o * (w.weight_ln_c * normalized(c) + w.bias_ln_c).tanh()
     return Gates(i, f, g, o, c, h if w.weight_hr is None else linear(h, w.weight_hr))
+
+
+def update_gru(from_x: Tensor, from_h: Tensor, h: Tensor, w: Weights) -> Gates:
+    """One step of a GRU, as a cell whose state c is its h. i is r, f is z and g is n."""
+    if w.bias_ih is not None and w.bias_hh is not None:
+        from_x, from_h = from_x + w.bias_ih, from_h + w.bias_hh
+    r_x, z_x, n_x = from_x.unflatten(-1, (3, h.shape[-1])).unbind(-2)
+    r_h, z_h, n_h = from_h.unflatten(-1, (3, h.shape[-1])).unbind(-2)
+    r, z = (r_x + r_h).sigmoid(), (z_x + z_h).sigmoid()
+    n = (n_x + r * n_h).tanh()
+    h = n + z * (h - n)
+    return Gates(r, z, n, torch.ones_like(h), h, h)
 
 
 def scan(
@@ -52,6 +80,7 @@ def scan(
     reverse: bool = False,
     forget_gate: bool = True,
     linear: Linear = F.linear,
+    is_gru: bool = False,
 ) -> tuple[list[Gates], State]:
     """One direction of one layer: every step's gates, zero in the padding, and the last state."""
     h, c = state
@@ -66,8 +95,11 @@ def scan(
     for t in reversed(range(len(x))) if reverse else range(len(x)):
         if resets is not None:
             h, c = torch.where(resets[t, :, None], 0, h), torch.where(resets[t, :, None], 0, c)
-        z = inputs[t] + linear(h if mask is None else h * mask, w.weight_hh)
-        step = update(z, c, w, forget_gate, linear)
+        from_h = linear(h if mask is None else h * mask, w.weight_hh)
+        if is_gru:
+            step = update_gru(inputs[t], from_h, c, w)
+        else:
+            step = update(add_products(inputs[t], from_h, w), c, w, forget_gate, linear)
         if lengths is None:
             h, c = step.h, step.c
         else:
@@ -96,17 +128,50 @@ def lstm(
     `weights`, `hx` and the recurrent dropout `masks` go by layer, then direction, and `observe`
     is shown the steps of each in that order.
     """
+    run = partial(scan, lengths=lengths, resets=resets, forget_gate=forget_gate, linear=linear)
+    return _stack(run, input, weights, hx, bidirectional, reverse, masks, observe)
+
+
+def gru(
+    input: Tensor,
+    weights: Sequence[Weights],
+    hx: Tensor | None = None,
+    lengths: Tensor | None = None,
+    resets: Tensor | None = None,
+    *,
+    bidirectional: bool = False,
+    reverse: bool = False,
+    masks: Tensor | None = None,
+    linear: Linear = F.linear,
+) -> tuple[Tensor, Tensor]:
+    """A stack of GRU layers, with the arguments of `lstm`."""
+    run = partial(scan, lengths=lengths, resets=resets, linear=linear, is_gru=True)
+    state = None if hx is None else (hx, hx)
+    y, (h_n, _) = _stack(run, input, weights, state, bidirectional, reverse, masks, None)
+    return y, h_n
+
+
+def _stack(
+    run: Callable[..., tuple[list[Gates], State]],
+    input: Tensor,
+    weights: Sequence[Weights],
+    hx: State | None,
+    bidirectional: bool,
+    reverse: bool,
+    masks: Tensor | None,
+    observe: Callable[[list[Gates]], None] | None,
+) -> tuple[Tensor, State]:
     sides = 2 if bidirectional else 1
     outputs, states = [], []
     for index, w in enumerate(weights):
         if hx is None:
             h = input.new_zeros(input.shape[1], w.weight_hh.shape[1])
-            c = input.new_zeros(input.shape[1], w.weight_hh.shape[0] // 4)
+            c = h if w.weight_hr is None else input.new_zeros(input.shape[1], w.weight_hr.shape[1])
         else:
             h, c = hx[0][index], hx[1][index]
         mask = None if masks is None else masks[index]
         backwards = reverse or index % sides == 1
-        steps, state = scan(input, (h, c), w, lengths, resets, mask, backwards, forget_gate, linear)
+        steps, state = run(input, (h, c), w, mask=mask, reverse=backwards)
         if observe:
             observe(steps)
         outputs.append(torch.stack([step.h for step in steps]))

@@ -1,13 +1,14 @@
 """One description of a test call, which runs on the kernels and on the reference alike."""
 
 import random
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lstm_ext import FusedLSTM, reference
+from lstm_ext import FusedGRU, FusedLSTM, reference
 from lstm_ext.core.config import group_weights
+from tests.helpers import tensors_in
 
 MODES = {
     "tf32": torch.float32,  # the default on a GPU
@@ -16,6 +17,7 @@ MODES = {
     "bfloat16": torch.bfloat16,
     "float64": torch.float64,
 }
+VARIANTS = ["lstm"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Case:
     forget_gate: bool = True
     recurrent_dropout: float = 0.0
     save_memory: bool = False
+    gru: bool = False
+    layer_norm: bool = False
+    every_step: bool = False  # through `states`: y is every h, and c_n every c
     forget_bias: float = 0.0
     input_scale: float = 1.0
     state_scale: float = 1.0
@@ -50,20 +55,13 @@ class Case:
         return ",".join(f"{name}={getattr(self, name)}" for name in changed) or "default"
 
     def module(self):
-        return FusedLSTM(
-            self.input,
-            self.hidden,
-            self.layers,
-            self.bias,
-            self.batch_first,
-            bidirectional=self.bidirectional,
-            proj_size=self.proj,
-            reverse=self.reverse,
-            peephole=self.peephole,
-            forget_gate=self.forget_gate,
-            recurrent_dropout=self.recurrent_dropout,
-            save_memory=self.save_memory,
-        )
+        sizes = self.input, self.hidden, self.layers, self.bias, self.batch_first
+        names = ["bidirectional", "reverse", "recurrent_dropout", "save_memory"]
+        names += [] if self.gru else ["peephole", "forget_gate", "layer_norm"]
+        options = {name: getattr(self, name) for name in names}
+        if self.gru:
+            return FusedGRU(*sizes, **options)
+        return FusedLSTM(*sizes, proj_size=self.proj, **options)
 
 
 def random_case(seed, largest_hidden=70, largest_batch=40):
@@ -73,7 +71,7 @@ def random_case(seed, largest_hidden=70, largest_batch=40):
         r.choice(["forward", "reverse", "both"]),
         r.choice(["dense", "packed", "lengths"]),
     )
-    return Case(
+    case = Case(
         mode=r.choice(list(MODES)),
         steps=r.choice([1, 2, 3, r.randint(4, 11), r.randint(4, 11)]),
         batch=r.randint(1, r.choice([3, 12, largest_batch])),
@@ -94,6 +92,12 @@ def random_case(seed, largest_hidden=70, largest_batch=40):
         recurrent_dropout=r.choice([0.0, 0.0, 0.3]),
         save_memory=r.random() < 0.3,
     )
+    variant = r.choice(VARIANTS)
+    if variant == "gru":
+        return replace(case, gru=True, proj=0, peephole=False, forget_gate=True)
+    if variant == "layer_norm":  # a norm of one or two values is a step function
+        return replace(case, layer_norm=True, hidden=case.hidden + 3, every_step=r.random() < 0.2)
+    return replace(case, every_step=variant == "every_step")
 
 
 class Sample:
@@ -107,9 +111,12 @@ class Sample:
             for name, weight in self.module.named_parameters():
                 if name.startswith("weight_ph"):
                     weight.uniform_(-0.5, 0.5)
-                weight *= case.weight_scale
+                if "_ln_" in name:
+                    weight += torch.empty_like(weight).uniform_(-0.5, 0.5)
+                else:
+                    weight *= case.weight_scale
                 if name.startswith("bias_ih"):
-                    weight.chunk(4)[1].add_(case.forget_bias)
+                    weight.split(case.hidden)[1].add_(case.forget_bias)
         if state_dict:
             self.module.load_state_dict(state_dict)
         self.module.to(dtype)
@@ -120,21 +127,25 @@ class Sample:
         steps, batch, sides = case.steps, case.batch, 1 + case.bidirectional
         output = case.proj or case.hidden
         states = [(case.layers * sides, batch, width) for width in (output, case.hidden)]
+        states = states[: 1 if case.gru else 2]
         self.inputs = {"x": draw(case.input_scale, steps, batch, case.input)}
         if case.state:
             self.inputs |= {
-                n: draw(case.state_scale, *s) for n, s in zip(("h0", "c0"), states, strict=True)
+                n: draw(case.state_scale, *s) for n, s in zip(("h0", "c0"), states, strict=False)
             }
-        self.incoming = [
-            draw(case.gradient_scale, *s) for s in [(steps, batch, sides * output), *states]
-        ]
+        results = [(steps, batch, sides * output), *states]
+        if case.every_step:  # layers and directions side by side
+            results = [(steps, batch, count * width) for count, _, width in states]
+        self.incoming = [draw(case.gradient_scale, *shape) for shape in results]
+        self.mask_shape = states[0]
         self.resets = torch.rand(steps, batch) < 0.25 if case.resets else None
         self.lengths = None
         if case.packed or case.lengths:
             self.lengths = torch.randint(int(case.packed), steps + 1, (batch,))
             self.lengths[batch // 2] = steps
             padding = torch.arange(steps)[:, None] >= self.lengths
-            self.inputs["x"][padding] = self.incoming[0][padding] = torch.nan
+            for tensor in self.inputs["x"], *self.incoming[: 2 if case.every_step else 1]:
+                tensor[padding] = torch.nan
 
     def fused(self, device):
         case, module = self.case, self.module.to(device)
@@ -143,14 +154,19 @@ class Sample:
         if case.packed:
             x = pack_padded_sequence(x, self.lengths, enforce_sorted=False)
         elif case.batch_first:
-            x, resets = x.transpose(0, 1), None if resets is None else resets.t()
+            x, resets = x.transpose(0, 1).contiguous(), None if resets is None else resets.t()
         torch.manual_seed(self.seed)
-        y, state = module(x, self._state(inputs), self.lengths if case.lengths else None, resets)
+        arguments = x, self._state(inputs), self.lengths if case.lengths else None, resets
+        leaves = inputs | dict(module.named_parameters())
+        if case.every_step:
+            states = tensors_in(module.states(*arguments))
+            return self._results([t.permute(1, 2, 0, 3).flatten(2) for t in states], leaves)
+        y, state = module(*arguments)
         if isinstance(y, PackedSequence):
             y = pad_packed_sequence(y)[0]
-        elif case.batch_first:
-            y = y.transpose(0, 1)
-        return self._results((y, *state), inputs | dict(module.named_parameters()))
+        elif case.batch_first:  # its gradient then comes with the batch first, too
+            y = y.flatten(1).view(y.shape).transpose(0, 1)
+        return self._results((y, *tensors_in(state)), leaves)
 
     def reference(self, device, dtype=torch.float64, linear=torch.nn.functional.linear):
         """On the CPU. `device` is where the recurrent dropout mask was drawn."""
@@ -163,29 +179,36 @@ class Sample:
         masks = None
         if case.recurrent_dropout:
             torch.manual_seed(self.seed)
-            keep = torch.rand(self.incoming[1].shape, device=device).cpu() >= case.recurrent_dropout
+            keep = torch.rand(self.mask_shape, device=device).cpu() >= case.recurrent_dropout
             masks = keep.to(dtype) / (1 - case.recurrent_dropout or 1)
-        y, state = reference.lstm(
+        names, sides = self.module._flat_weights_names, []
+        lstm_options = {"forget_gate": case.forget_gate, "observe": sides.append}
+        y, state = (reference.gru if case.gru else reference.lstm)(
             leaves["x"],
-            group_weights(
-                self.module.fused_config(), [leaves[n] for n in self.module._flat_weights_names]
-            ),
+            group_weights(self.module.fused_config(), [leaves[name] for name in names]),
             self._state(leaves),
             self.lengths,
             self.resets,
             bidirectional=case.bidirectional,
             reverse=case.reverse,
-            forget_gate=case.forget_gate,
             masks=masks,
             linear=linear,
+            **({} if case.gru else lstm_options),
         )
-        return self._results((y, *state), leaves)
+        if case.every_step:
+            h = torch.cat([torch.stack([step.h for step in steps]) for steps in sides], -1)
+            c = torch.cat([torch.stack([step.c for step in steps]) for steps in sides], -1)
+            return self._results((h, c), leaves)
+        return self._results((y, *tensors_in(state)), leaves)
 
     def _state(self, tensors):
-        return (tensors["h0"], tensors["c0"]) if self.case.state else None
+        if not self.case.state:
+            return None
+        return tensors["h0"] if self.case.gru else (tensors["h0"], tensors["c0"])
 
     def _results(self, outputs, leaves):
         incoming = [dy.to(y) for y, dy in zip(outputs, self.incoming, strict=True)]
         gradients = torch.autograd.grad(outputs, list(leaves.values()), incoming)
-        names = "y", "h_n", "c_n", *(f"d{name}" for name in leaves)
+        results = ("y", "c_n") if self.case.every_step else ("y", "h_n", "c_n")[: len(outputs)]
+        names = *results, *(f"d{name}" for name in leaves)
         return {n: t.detach().cpu() for n, t in zip(names, (*outputs, *gradients), strict=True)}

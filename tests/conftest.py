@@ -7,6 +7,7 @@ from lstm_ext import _native
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.gpus import GPUS
+from lstm_ext.engines import stack
 from tests import emulator
 
 HAS_GPU = torch.cuda.is_available()
@@ -26,6 +27,12 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_routes():
+    """Tests change what routing and validation would find."""
+    stack.repeated.clear()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ X, H = zeros(4, 3, 5), zeros(1, 3, 6)
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(passes, "forward", lambda *_: pytest.fail("reached the kernels"))
+    monkeypatch.setattr(passes.Passes, "forward", lambda *_: pytest.fail("reached the kernels"))
 
 
 def packed(lines, sizes, *indices, width=5):
@@ -67,13 +67,18 @@ def test_raises_what_stock_raises(no_kernels, kind, arguments, name):
         ({"input": packed(6, [3, 2, 1], [1, 0])}, RuntimeError, "sorted_indices"),
         ({"input": packed(6, [3, 2, 1]), "hx": (H, zeros(1, 2, 6))}, RuntimeError, r"hx\[1\]"),
         ({"input": packed(6, [3, 2, 1]), "lengths": tensor([3, 2, 1])}, ValueError, "lengths"),
-        ({"input": X, "lengths": [1, 2, 3]}, TypeError, "lengths"),
+        ({"input": packed(6, [3, 2, 1], [1, 0, 1], [1, 0, 2])}, RuntimeError, "sorted_indices"),
+        ({"input": packed(6, [3, 2, 1], [1, 2, 0], [1, 2, 0])}, RuntimeError, "unsorted_indices"),
+        ({"input": X, "lengths": "123"}, TypeError, "lengths"),
+        ({"input": X, "lengths": [1, [2], 3]}, TypeError, "lengths"),
+        ({"input": X, "lengths": [1, 2.5, 3]}, ValueError, "lengths"),
         ({"input": X, "lengths": tensor([1, 2])}, RuntimeError, "lengths"),
         ({"input": X, "lengths": ones(3)}, ValueError, "lengths"),
         ({"input": X, "lengths": tensor([1, 5, 2])}, ValueError, "lengths"),
         ({"input": X, "lengths": tensor([1, -1, 2])}, ValueError, "lengths"),
         ({"input": X, "resets": zeros(3, 4, dtype=torch.bool)}, RuntimeError, "resets"),
-        ({"input": X, "resets": zeros(4, 3)}, ValueError, "resets"),
+        ({"input": X, "resets": ones(4, 3) / 2}, ValueError, "resets.*0.5"),
+        ({"input": X, "resets": zeros(4, 3, 2)}, RuntimeError, "resets"),
     ],
 )
 def test_what_stock_lets_through_or_lacks(no_kernels, arguments, error, message):
@@ -91,10 +96,10 @@ def test_malformed_weights(no_kernels, weight):
         lstm(X)
 
 
-def test_a_weight_that_shrinks_before_backward():
-    lstm = FusedLSTM(5, 6)
-    y, _ = lstm(X)
-    lstm.weight_hh_l0.data = zeros(2, 2)
+def test_a_computed_weight_that_shrinks_before_backward():
+    weight_ih, weight_hh = (2 * zeros(24, n, requires_grad=True) for n in (5, 6))
+    y, _ = functional.lstm(X, [functional.Weights(weight_ih, weight_hh)])
+    weight_hh.data = zeros(2, 2)
     with pytest.raises(RuntimeError, match="changed its shape"):
         y.sum().backward()
 

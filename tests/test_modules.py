@@ -251,12 +251,15 @@ def test_functional_matches_the_modules(device):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_reference_serves_devices_without_kernels(monkeypatch, packed):
-    monkeypatch.setattr(passes, "backend_for", lambda x: None)
+def test_devices_without_kernels(monkeypatch, packed):
+    monkeypatch.setattr(passes, "backend_for", lambda call: None)
     ours, theirs = pair(5, 6, **OPTIONS[3], batch_first=True)
     x = pack_sequence([randn(n, 5) for n in (2, 4, 3)], False) if packed else randn(3, 4, 5)
-    assert "no kernel serves" in lstm_ext.explain(ours, x)
-    assert_same(ours, theirs, x, states(ours, 3, device="cpu"))
+    hx, resets = states(ours, 3, device="cpu"), torch.zeros((4, 3) if packed else (3, 4)).bool()
+    assert "own operator, since no kernel serves" in lstm_ext.explain(ours, x)
+    assert_same(ours, theirs, x, hx)
+    assert "the reference, since no kernel serves" in lstm_ext.explain(ours, x, resets=resets)
+    assert_same(ours, theirs, x, hx, call=lambda *given: ours(*given, resets=resets))
 
 
 def test_torchs_own_lstm_is_never_called(real_device):

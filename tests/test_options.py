@@ -180,10 +180,10 @@ def test_save_memory_holds_at_most_40_percent(dtype, layers):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-            y, _ = lstm(x)
-        for tensor in x, y, *lstm.parameters():
+            lstm(x)
+        for tensor in lstm.parameters():
             del storages[tensor.untyped_storage().data_ptr()]
-        return sum(storages.values())
+        return sum(storages.values()) - x.nbytes  # its copy stands for the input
 
     assert held_bytes(True) <= 0.4 * held_bytes(False)
 
@@ -240,5 +240,5 @@ def test_gates_obey_the_cell_equations(device, layout, monkeypatch):
         entering[0, :, :6] = entering[-1, :, 6:] = 0
         torch.testing.assert_close(c, f * entering + i * g)
         torch.testing.assert_close(h, o * c.tanh())
-    monkeypatch.setattr(passes, "backend_for", lambda x: None)
+    monkeypatch.setattr(passes, "backend_for", lambda call: None)
     torch.testing.assert_close(tensors_in(layers), tensors_in(lstm.gates(*arguments)))

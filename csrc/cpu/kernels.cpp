@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with INSTRUCTION_SET naming its namespace.
 #include "cpu/backward.h"
+#include "cpu/copy.h"
 #include "cpu/forward.h"
 #include "cpu/target.h"
 
@@ -11,6 +12,9 @@ extern const Kernels kKernels = {
     },
     [](const Layer& layer, Processor processor) {
       (layer.dtype == Dtype::kFloat64 ? backward<double> : backward<float>)(layer, processor);
+    },
+    [](const MaskedCopy& job) {
+      (job.to.dtype == Dtype::kFloat64 ? copy<double> : copy<float>)(job);
     },
 };
 

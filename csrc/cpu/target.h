@@ -16,21 +16,25 @@ struct Processor {
 struct Kernels {
   void (*forward)(const Layer& layer, Processor processor);
   void (*backward)(const Layer& layer, Processor processor);
+  void (*copy)(const MaskedCopy& copy);
 };
 
 // The builds that this processor can run, fastest first.
 std::vector<std::string> instruction_sets();
 
-class Target final : public Backend {
+class Target final : public lstm::Target, Backend {
  public:
-  static constexpr i64 kAlignment = 1;
-
   // `vnni` allows that instruction where the processor has it.
   Target(const std::string& instruction_set, int threads, bool vnni = true);
-  Target open(const Allocator&) const { return *this; }
+  i64 alignment() const override { return 1; }
+  void run(StackPass pass, const Stack& stack, const Allocator&) const override {
+    Target backend = *this;
+    pass(stack, backend);
+  }
 
   Buffer allocate(i64 elements, Dtype dtype) override;
   const i64* share(const std::vector<i64>& table) override { return table.data(); }
+  void copy(const MaskedCopy& copy) override { kernels_->copy(copy); }
   void forward(const Layer& layer, int) override { kernels_->forward(layer, processor_); }
   void backward(const Layer& layer, int) override { kernels_->backward(layer, processor_); }
 

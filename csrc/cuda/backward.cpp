@@ -217,7 +217,7 @@ class BackwardPass : Pass {
     }
     for (int side = 0; side < layer_.directions; ++side) {
       for (const auto& [field, size] : matrices()) {
-        const Conversion conversion{totals_[side].*field, layer_.direction[side].gradients.*field,
+        const MaskedCopy conversion{totals_[side].*field, layer_.direction[side].gradients.*field,
                                     size};
         if (conversion.from.data == conversion.to.data) continue;
         session_.launch(session_.support.convert,

@@ -79,11 +79,6 @@ struct Preparation {
 };
 static_assert(sizeof(Preparation) <= 4096 && sizeof(Launch) <= 4096);
 
-struct Conversion {
-  Array from, to;
-  i64 count;
-};
-
 constexpr int kSupportThreads = 256;
 constexpr int kSumThreads = 512, kSumColumns = 8;
 constexpr int kPackThreads = kChoreThreads;

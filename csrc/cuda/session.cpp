@@ -4,7 +4,10 @@
 
 namespace lstm::cuda {
 
-Session Target::open(const Allocator& allocator) const { return {*this, allocator}; }
+void Target::run(StackPass pass, const Stack& stack, const Allocator& allocator) const {
+  Session session(*this, allocator);
+  pass(stack, session);
+}
 
 Session::Session(const Target& target, const Allocator& allocator)
     : target(target),

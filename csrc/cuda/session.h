@@ -8,13 +8,21 @@
 
 namespace lstm::cuda {
 
-class Session;
-
 // What one pass runs on. The Python objects behind the pointers outlive it.
-struct Target {
+struct Target final : lstm::Target {
   static constexpr i64 kAlignment = 16;
 
-  Session open(const Allocator& allocator) const;
+  Target(const Support* support, const BlasLibrary* blas, const Recurrence* first_layer,
+         const Recurrence* later_layers, uintptr_t blas_handle, bool exact, i64 chunk_bytes)
+      : support(support),
+        blas(blas),
+        first_layer(first_layer),
+        later_layers(later_layers),
+        blas_handle(blas_handle),
+        exact(exact),
+        chunk_bytes(chunk_bytes) {}
+  i64 alignment() const override { return kAlignment; }
+  void run(StackPass pass, const Stack& stack, const Allocator& allocator) const override;
 
   const Support* support;
   const BlasLibrary* blas;
@@ -30,6 +38,9 @@ class Session final : public Backend {
 
   Buffer allocate(i64 elements, Dtype dtype) override { return allocator_(elements, dtype); }
   const i64* share(const std::vector<i64>& table) override;
+  void copy(const MaskedCopy& job) override {
+    launch(support.convert, {ceil_div(job.count, 4 * kSupportThreads), kSupportThreads}, &job);
+  }
   void forward(const Layer& layer, int depth) override;
   void backward(const Layer& layer, int depth) override;
 

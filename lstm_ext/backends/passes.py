@@ -1,80 +1,241 @@
-"""The two passes of a stack on native kernels: allocates the results and calls the device."""
+"""The two passes of a call on native kernels: what they return and keep, and who runs them."""
 
 from collections.abc import Sequence
+from math import prod
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from lstm_ext import _native
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend as cuda
-from lstm_ext.core.config import Config, Outputs, Rows, directions, state_shapes
+from lstm_ext.core.call import Call, Outputs, Rows, Shape, Tensors, line_shape, state_shapes
+from lstm_ext.core.config import directions, output_size, weight_fields, weight_shapes
 
 DTYPES = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
+NO_ROWS = Rows()
+# Not `order`, which torch's layers also leave to autograd to watch.
+_CALLERS_ROWS = "batch_sizes", "lengths", "resets"
+_PART_ALIGNMENT = 128  # elements
 
-Tensors = Sequence[Tensor | None]
-# Pre-activations without bias, entering cell states, and the outputs of the inner layers.
-Saved = tuple[Tensor | None, Tensor | None, Tensor | None]
 
-
-def backend_for(x: Tensor) -> ModuleType | None:
-    if x.dtype not in DTYPES:
+def backend_for(call: Call) -> ModuleType | None:
+    if call.dtype not in DTYPES:
         return None
-    if x.is_cpu:
+    if call.device.type == "cpu":
         return cpu
-    return cuda if x.is_cuda and cuda.supports(x.get_device()) else None
+    return cuda if call.device.type == "cuda" and cuda.supports(call.device.index) else None
 
 
-def allocate_results(config: Config, rows: Rows, x: Tensor, save: bool) -> tuple[Outputs, Saved]:
-    h_shape, c_shape = state_shapes(config, rows.batch)
-    sides, hidden = directions(config), config.hidden_size
-    *lines, _ = x.shape
-    y = x.new_empty(*lines, sides * h_shape[-1])
-    outputs = y, x.new_empty(*h_shape), x.new_empty(*c_shape)
-    if not save:
-        return outputs, (None, None, None)
-    count = config.num_layers * sides
-    return outputs, (
-        None if config.save_memory else x.new_empty(count, *lines, 4 * hidden),
-        x.new_empty(count, *lines, hidden),
-        x.new_empty(config.num_layers - 1, *y.shape) if config.num_layers > 1 else None,
+def saved_shapes(call: Call) -> dict[str, Shape]:
+    """The parts of the one tensor that forward keeps for backward. All are time-major.
+
+    Backward reads nothing that the caller could change unnoticed, so the states are copied, and so
+    may the input be: it comes last, to be left out.
+    """
+    config, lines = call.config, line_shape(call)
+    count, hidden = config.num_layers * directions(config), config.hidden_size
+    shapes: dict[str, Shape] = {"cells": (count, *lines, hidden)}
+    if not config.save_memory:
+        shapes["gates"] = count, *lines, (8 if config.layer_norm else 4) * hidden
+    # The inner layers' outputs are the others' inputs. Recomputing the gates takes the last too.
+    if outputs := config.num_layers - (not (config.save_memory or PENDING_REBUILD)):
+        shapes["outputs"] = outputs, *lines, directions(config) * output_size(config)
+    if call.has_state:  # a cell's c_0 is its `cells`
+        names = ["h0"] if config.is_cell or config.is_gru else ["h0", "c0"]
+        shapes.update(zip(names, state_shapes(call), strict=False))
+    return {**shapes, "x": (*lines, config.input_size)}
+
+
+PENDING_REBUILD = True
+
+
+class Layout:
+    """The shapes of a call's results, which may be symbolic."""
+
+    def __init__(self, call: Call) -> None:
+        config, lines = call.config, line_shape(call)
+        self.call, sides = call, directions(config)
+        h_shape, c_shape = (*state_shapes(call), None)[:2]
+        self.result_shapes = (
+            (*lines, sides * output_size(config)),
+            None if config.is_cell else h_shape,
+            c_shape,
+            (*lines, sides * config.hidden_size) if call.every_step else None,
+        )
+        x_shape = (*lines, config.input_size)
+        self.input_shapes = x_shape, h_shape, c_shape, *weight_shapes(config).values()
+        self.saved_shapes = saved_shapes(call)
+        self.saved_offsets, self.saved_size = {}, 0
+        for name, shape in self.saved_shapes.items():
+            self.saved_offsets[name] = self.saved_size
+            parts = (prod(shape) + _PART_ALIGNMENT - 1) // _PART_ALIGNMENT
+            self.saved_size += parts * _PART_ALIGNMENT
+
+    def allocate_results(self, x: Tensor) -> Outputs:
+        y_shape, h_shape, c_shape, steps_shape = self.result_shapes
+        y = x.new_empty(*y_shape)
+        return (
+            y.transpose_(0, 1) if self.call.batch_first else y,  # in place, so it is no view
+            x.new_empty(*h_shape) if h_shape else None,
+            x.new_empty(*c_shape) if c_shape else None,
+            x.new_empty(*steps_shape) if steps_shape else None,
+        )
+
+    def allocate_saved(self, x: Tensor, copy_input: bool) -> Tensor:
+        return x.new_empty(self.saved_size if copy_input else self.saved_offsets["x"])
+
+    def allocate_gradients(self, like: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
+        """For x, h_0, c_0 and the flat weights."""
+        gradients = [
+            like.new_empty(*shape) if wanted and shape else None
+            for shape, wanted in zip(self.input_shapes, needed, strict=True)
+        ]
+        if self.call.batch_first and gradients[0] is not None:
+            gradients[0].transpose_(0, 1)
+        return gradients
+
+    def saved_part(self, saved: Tensor, name: str) -> Tensor:
+        """A view, with the input in the caller's layout."""
+        if name == "c0" and self.call.config.is_cell:
+            return self.saved_part(saved, "cells")[0]
+        shape = self.saved_shapes[name]
+        part = saved.narrow(0, self.saved_offsets[name], prod(shape)).view(shape)
+        return part.transpose(0, 1) if name == "x" and self.call.batch_first else part
+
+
+def own_rows(rows: Rows, copies: Sequence[Tensor] = ()) -> Rows:
+    """With copies of what may be the caller's, which are made here unless they are given."""
+    if rows is NO_ROWS:
+        return rows
+    names = [name for name in _CALLERS_ROWS if getattr(rows, name) is not None]
+    copies = copies or [getattr(rows, name).clone() for name in names]
+    return rows._replace(**dict(zip(names, copies, strict=True)))
+
+
+class Passes(Layout):
+    """All that repeated calls share."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.on_cpu = call.device.type == "cpu"
+        self.is_empty = not (call.batch and call.config.hidden_size)
+        native = _native.Passes(
+            call,
+            weight_fields(call.config),
+            [prod(shape or ()) for shape in self.input_shapes],
+            {name: (self.saved_offsets[name], prod(s)) for name, s in self.saved_shapes.items()},
+        )
+        self._forward, self._backward = native.forward, native.backward
+
+    def forward(
+        self,
+        rows: Rows,
+        inputs: Tensors,
+        saved: Tensor | None = None,
+        store: _native.WeightStore | None = None,
+    ) -> Outputs:
+        """`inputs` is x, h_0, c_0 and the flat weights."""
+        outputs = self.allocate_results(inputs[0])  # type: ignore[arg-type]
+        if not self.is_empty:
+            backend = cpu if self.on_cpu else cuda
+            if backend.PENDING:
+                return _pending_forward(self, backend, rows, inputs, outputs, saved, store)
+            given = None if rows is NO_ROWS else rows
+            backend.run(self.call, False, self._forward, given, inputs, outputs, saved, store)
+        return outputs
+
+    def forward_and_save(
+        self, rows: Rows, inputs: Tensors, copy_input: bool
+    ) -> tuple[Outputs, Tensor, Rows]:
+        saved = self.allocate_saved(inputs[0], copy_input)  # type: ignore[arg-type]
+        return self.forward(rows, inputs, saved), saved, own_rows(rows)
+
+    def backward(
+        self,
+        rows: Rows,
+        inputs: Tensors,
+        saved: Tensor,
+        incoming: Tensors,
+        needed: Sequence[bool],
+        last_use: bool = False,
+    ) -> list[Tensor | None]:
+        """The gradients of the inputs, of which those that `saved` holds are None.
+
+        On its `last_use`, `saved` may be overwritten.
+        """
+        gradients = self.allocate_gradients(saved, needed)
+        if self.is_empty:
+            return [None if gradient is None else gradient.zero_() for gradient in gradients]
+        backend = cpu if self.on_cpu else cuda
+        if backend.PENDING:
+            return _pending_backward(
+                self, backend, rows, inputs, saved, incoming, gradients, last_use
+            )
+        arguments = None if rows is NO_ROWS else rows, inputs, saved, incoming, gradients, last_use
+        backend.run(self.call, True, self._backward, *arguments)
+        return gradients
+
+
+# mypy: ignore-errors
+def _dense(self, backend, t):  # noqa
+    if t is None or "strides" not in backend.PENDING:
+        return t
+    return (
+        t.transpose(0, 1).contiguous().transpose(0, 1) if self.call.batch_first else t.contiguous()
     )
 
 
-def allocate_gradients(x: Tensor, others: Tensors, needed: Sequence[bool]) -> list[Tensor | None]:
-    return [
-        x.new_empty(*tensor.shape) if wanted and tensor is not None else None
-        for tensor, wanted in zip((x, *others), needed, strict=True)
+def _sorted(backend, rows):  # noqa
+    if rows.order is None or "origin" not in backend.PENDING:
+        return rows, (lambda t: t), (lambda t: t)
+    order = rows.order
+
+    def sort(t):  # noqa
+        return None if t is None else t.index_select(1, order)
+
+    def unsort(t):  # noqa
+        return None if t is None else t.index_select(1, order.argsort())
+
+    return rows._replace(order=None, resets=sort(rows.resets), keep=sort(rows.keep)), sort, unsort
+
+
+@torch.no_grad()
+def _pending_forward(self, backend, rows, inputs, outputs, saved, store):  # noqa
+    rows, sort, unsort = _sorted(backend, rows)
+    x, h0, c0, *weights = inputs
+    given = (_dense(self, backend, x), sort(h0), sort(c0), *weights)
+    backend.run(self.call, False, self._forward, rows, given, outputs, saved, store)
+    if saved is not None and ("copies" in backend.PENDING or given[1] is not h0):
+        for name, t in ("x", x), ("h0", h0), ("c0", c0):
+            if saved.numel() > self.saved_offsets.get(name, saved.numel()):
+                self.saved_part(saved.data, name).copy_(t)
+    return outputs[0], unsort(outputs[1]), unsort(outputs[2]), outputs[3]
+
+
+def _pending_backward(self, backend, rows, inputs, saved, incoming, gradients, last_use):  # noqa
+    given = rows
+    rows, sort, unsort = _sorted(backend, rows)
+    if rows is not given and self.call.has_state:
+        saved = saved.clone()
+        self.saved_part(saved, "h0").copy_(sort(self.saved_part(saved, "h0")))
+    inputs = [_dense(self, backend, inputs[0]), *inputs[1:]]
+    incoming = [
+        _dense(self, backend, incoming[0]),
+        sort(incoming[1]),
+        sort(incoming[2]),
+        incoming[3],
     ]
-
-
-def forward(
-    config: Config, rows: Rows, x: Tensor, others: Tensors, save: bool
-) -> tuple[Outputs, Saved]:
-    """`others` is h_0, c_0 and the flat weights. Native code casts them to x's dtype."""
-    outputs, saved = allocate_results(config, rows, x, save)
-    if rows.batch and config.hidden_size:
-        backend = backend_for(x)
-        assert backend
-        backend.forward(config, rows, x, (x, *others), outputs, saved)
-    return outputs, saved
-
-
-def backward(
-    config: Config,
-    rows: Rows,
-    x: Tensor,
-    others: Tensors,
-    y: Tensor | None,
-    saved: Tensors,
-    incoming: Tensors,
-    needed: Sequence[bool],
-) -> list[Tensor | None]:
-    """The gradients of x and of `others`, from those of y, h_n and c_n."""
-    gradients = allocate_gradients(x, others, needed)
-    if not (rows.batch and config.hidden_size):
-        return [None if gradient is None else gradient.zero_() for gradient in gradients]
-    backend = backend_for(x)
-    assert backend
-    backend.backward(config, rows, x, (x, *others), y, saved, incoming, gradients)
-    return gradients
+    backend.run(
+        self.call,
+        True,
+        self._backward,
+        rows,
+        tuple(inputs),
+        saved,
+        tuple(incoming),
+        gradients,
+        last_use,
+    )
+    return [gradients[0], unsort(gradients[1]), unsort(gradients[2]), *gradients[3:]]

@@ -1,16 +1,19 @@
-"""Validation. Native code trusts whatever passes here. Exception types follow nn.LSTM's."""
+"""Validation. Exception types follow those of torch's layers."""
 
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import _native
-from lstm_ext.core import torch_private
-from lstm_ext.core.config import Config, flat_weight_shapes, state_shapes, weight_shapes
+from lstm_ext.core import autocast, torch_private
+from lstm_ext.core.call import Call, Shape, state_shapes
+from lstm_ext.core.config import Config, weight_shapes
+
+MOST_STEPS = 1 << 30  # the kernels count steps in 32 bits
 
 
 def options(bidirectional: bool, reverse: bool, **rates: Any) -> None:
@@ -21,98 +24,86 @@ def options(bidirectional: bool, reverse: bool, **rates: Any) -> None:
             raise ValueError(f"{name} must be a number from 0 to 1, got {rate!r}")
 
 
-def call(
-    config: Config, weights: Sequence[Tensor], input: Any, hx: Any, lengths: Any, resets: Any
-) -> int:
-    """Check everything about a call but the values of `lengths`, and return its batch size."""
-    if isinstance(input, Tensor):
-        if input.layout is not torch.strided or input.is_nested:
-            raise RuntimeError("input must be a dense tensor, not a sparse or nested one")
-        x, shape = input, input.shape
-        rank = len(shape) + config.is_cell
-        if rank == 3:
-            batch = shape[0 if config.batch_first or config.is_cell else 1]
-        elif rank == 2:
-            batch = 1
-        else:
-            expected = "1D or 2D" if config.is_cell else "2D or 3D"
-            raise ValueError(f"input must be {expected}, got {len(shape)}D")
-        steps = 1 if config.is_cell else shape[1 if config.batch_first and rank == 3 else 0]
-        batched = rank == 3
-    elif isinstance(input, PackedSequence) and not config.is_cell:
+def as_tensor(name: str, values: Any) -> Tensor | None:
+    """`lengths` and `resets` may also be lists or NumPy arrays."""
+    if values is None or isinstance(values, Tensor):
+        return values
+    try:
+        if isinstance(values, np.ndarray):  # torch refuses negative strides
+            return torch.from_numpy(values.copy())
+        empty = isinstance(values, (list, tuple)) and not values
+        return torch.tensor(values, dtype=torch.int64 if empty else None, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a list of numbers: {error}") from None
+
+
+def describe(
+    config: Config,
+    weights: Sequence[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Tensor | None = None,
+    resets: Tensor | None = None,
+) -> Call:
+    """Check everything about a call but the values of `lengths` and `resets`."""
+    packed = isinstance(input, PackedSequence) and not config.is_cell
+    if packed:
         if lengths is not None:
             raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
-        x, batch, batched = input.data, _packed_batch(input), True
-        steps, shape = input.batch_sizes.shape[0], x.shape
+        x, batched, batch_first = input.data, True, False
+        batch, steps, lines = _packed_batch(input), input.batch_sizes.shape[0], x.shape[0]
     else:
-        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
-
+        x, batched = input, _is_batched(config, input)
+        batch_first = batched and config.batch_first
+        steps = 1 if config.is_cell else x.shape[int(batch_first)]
+        batch = x.shape[0 if batch_first else -2] if batched else 1
+        lines = steps * batch
     if steps == 0:
         raise RuntimeError("input must have a sequence length larger than 0")
-    if shape[-1] != config.input_size:
+    if not torch.compiler.is_compiling() and steps > MOST_STEPS:
+        raise RuntimeError("input has more than 2^30 steps")
+    if x.shape[-1] != config.input_size:
         raise RuntimeError(
             f"input.size(-1) must be equal to input_size. "
-            f"Expected {config.input_size}, got {shape[-1]}"
+            f"Expected {config.input_size}, got {x.shape[-1]}"
         )
-    eager = not torch.compiler.is_dynamo_compiling()
-    if not (eager and _native.all_alike(x, weights, flat_weight_shapes(config))):
-        _weights(config, weights, x, dense=x is input and not config.is_cell)
+    _weights(config, weights, x, dense=not (packed or config.is_cell))
+    call = Call(
+        config=config,
+        dtype=x.dtype,
+        device=x.device,
+        steps=steps,
+        batch=batch,
+        lines=lines,
+        batched=batched,
+        batch_first=batch_first,
+        packed=packed,
+        has_state=hx is not None,
+        has_lengths=lengths is not None,
+        has_resets=resets is not None,
+    )
     if hx is not None:
-        shapes = state_shapes(config, batch)
-        if not batched:
-            shapes = shapes[0][:-2] + shapes[0][-1:], shapes[1][:-2] + shapes[1][-1:]
-        if not (eager and type(hx) is tuple and _native.all_alike(x, hx, shapes)):
-            _state(config, hx, shapes, x)
+        _state(call, hx, x)
     if lengths is not None:
-        _row_argument("lengths", lengths, (batch,) if batched else ())
-        if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
-            raise ValueError(f"lengths must have an integer dtype, got {lengths.dtype}")
+        _lengths(call, lengths)
     if resets is not None:
-        by_row = config.batch_first and x is input
-        _row_argument(
-            "resets",
-            resets,
-            (batch, steps) if by_row and batched else (steps, batch)[: 1 + batched],
-        )
-        if resets.dtype != torch.bool:
-            raise ValueError(f"resets must have dtype torch.bool, got {resets.dtype}")
-    return batch
+        _resets(call, resets)
+    if not autocast.applies(x):
+        return call
+    carried = x if hx is None else hx if config.is_gru else hx[1]
+    return call._replace(dtype=autocast.result_dtype(config, carried))
 
 
-def saved_weights(config: Config, weights: Sequence[Tensor], x: Tensor) -> None:
-    """Assigning to a parameter's .data between the passes goes unnoticed by autograd."""
-    shapes = flat_weight_shapes(config)
-    if _native.all_alike(x, weights, shapes):
-        return
-    if any(
-        (w.shape, w.device) != (shape, x.device) for w, shape in zip(weights, shapes, strict=True)
-    ):
-        raise RuntimeError("a weight changed its shape or device between forward and backward")
-
-
-def autocast_is_on(x: Tensor) -> bool:
-    device_type = x.device.type
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
-
-
-def compute_dtype(config: Config, x: Tensor, c0: Tensor | None) -> torch.dtype:
-    """x's dtype, or the one that autocast asks for."""
-    if not (_autocast_applies(x) and autocast_is_on(x)):
-        return x.dtype
-    asked = torch.get_autocast_dtype(x.device.type)
-    if config.is_cell and x.is_cpu:  # there nn.LSTMCell never narrows its state
-        return torch.promote_types(asked, (x if c0 is None else c0).dtype)
-    return asked
-
-
-def _autocast_applies(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype != torch.float64
-
-
-def _dtypes_agree(tensor: Tensor, x: Tensor) -> bool:
-    if tensor.dtype == x.dtype:
-        return True
-    return _autocast_applies(tensor) and _autocast_applies(x) and autocast_is_on(x)
+def _is_batched(config: Config, x: Any) -> bool:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(x).__name__}")
+    if x.layout is not torch.strided or x.is_nested:
+        raise RuntimeError("input must be a dense tensor, not a sparse or nested one")
+    rank = x.dim() + config.is_cell
+    if rank not in (2, 3):
+        expected = "1D or 2D" if config.is_cell else "2D or 3D"
+        raise ValueError(f"input must be {expected}, got {x.dim()}D")
+    return rank == 3
 
 
 def _weights(config: Config, weights: Sequence[Tensor], x: Tensor, dense: bool) -> None:
@@ -121,34 +112,57 @@ def _weights(config: Config, weights: Sequence[Tensor], x: Tensor, dense: bool) 
         dense = False  # past the first weight, a wrong dtype is the module's fault
 
 
-def _state(config: Config, hx: Any, shapes: Sequence[tuple[int, ...]], x: Tensor) -> None:
-    is_stack = isinstance(hx, Tensor) and hx.dim() > 0
-    if not (isinstance(hx, (tuple, list)) or is_stack) or len(hx) != 2:
+def _state(call: Call, hx: Any, x: Tensor) -> None:
+    if call.config.is_gru:
+        named = [("hx", hx)]
+    elif _is_pair(hx):
+        named = [("hx[0]", hx[0]), ("hx[1]", hx[1])]
+    else:
         raise RuntimeError("hx must be a pair of tensors (h_0, c_0)")
-    for name, state, shape in ("hx[0]", hx[0], shapes[0]), ("hx[1]", hx[1], shapes[1]):
-        if config.is_cell and isinstance(state, Tensor) and state.dim() not in (1, 2):
+    for (name, state), shape in zip(named, state_shapes(call), strict=True):
+        if call.config.is_cell and isinstance(state, Tensor) and state.dim() not in (1, 2):
             raise ValueError(f"{name} must be 1D or 2D, got {state.dim()}D")
         _like_input(name, state, shape, x, RuntimeError)
 
 
+def _is_pair(hx: Any) -> bool:
+    is_stack = isinstance(hx, Tensor) and hx.dim() > 0
+    return (isinstance(hx, (tuple, list)) or is_stack) and len(hx) == 2
+
+
 def _like_input(
-    name: str, tensor: Any, shape: tuple[int, ...], x: Tensor, dtype_error: type[Exception]
+    name: str, tensor: Any, shape: Shape, x: Tensor, dtype_error: type[Exception]
 ) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if tensor.shape != shape:
-        raise RuntimeError(f"Expected {name} of size {shape}, got {tuple(tensor.shape)}")
+    _has_shape(name, tensor, shape)
     if tensor.device != x.device:
         raise RuntimeError(f"input is on {x.device} but {name} is on {tensor.device}")
-    if not _dtypes_agree(tensor, x):
+    if tensor.dtype != x.dtype and not (autocast.applies(tensor) and autocast.applies(x)):
         raise dtype_error(f"input has dtype {x.dtype} but {name} has dtype {tensor.dtype}")
 
 
-def _row_argument(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
+def _has_shape(name: str, tensor: Any, shape: Shape) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.shape != shape:
         raise RuntimeError(f"Expected {name} of size {shape}, got {tuple(tensor.shape)}")
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def _lengths(call: Call, lengths: Tensor) -> None:
+    _has_shape("lengths", lengths, (call.batch,) * call.batched)
+    if not _is_integer(lengths):
+        raise ValueError(f"lengths must have an integer dtype, got {lengths.dtype}")
+
+
+def _resets(call: Call, resets: Tensor) -> None:
+    shape = (call.steps, call.batch)[: 1 + call.batched][:: -1 if call.batch_first else 1]
+    last_axis = resets.dim() > len(shape) and resets.shape[-1] == 1
+    _has_shape("resets", resets, (*shape, 1) if last_axis else shape)
+    if resets.is_complex():
+        raise ValueError(f"resets must hold booleans, or zeros and ones, got {resets.dtype}")
 
 
 def _packed_batch(input: PackedSequence) -> int:
@@ -159,15 +173,20 @@ def _packed_batch(input: PackedSequence) -> int:
         raise RuntimeError("input.batch_sizes must be a non-empty 1D int64 tensor on the CPU")
     traced = torch.compiler.is_compiling()
     batch = order.shape[0] if traced and order is not None else int(sizes[0])
-    if not traced:  # the operator checks the values when the graph runs
-        packing(sizes, data.shape[0], batch)
-    for name, indices in ("sorted_indices", order), ("unsorted_indices", inverse):
+    for name, indices in ("input.sorted_indices", order), ("input.unsorted_indices", inverse):
         if indices is not None:
-            _row_argument(f"input.{name}", indices, (batch,))
+            _has_shape(name, indices, (batch,))
+            if not _is_integer(indices):
+                raise RuntimeError(f"{name} must have an integer dtype, got {indices.dtype}")
+    if not traced:  # the operator checks the values when the graph runs
+        packing(sizes, data.shape[0], batch, order, inverse)
     return batch
 
 
-def packing(batch_sizes: Tensor, lines: int, batch: int) -> None:
+def packing(
+    batch_sizes: Tensor, lines: int, batch: int, order: Tensor | None, inverse: Tensor | None = None
+) -> None:
+    """On a GPU the kernels check `order`, since reading it here would wait for them."""
     sizes = batch_sizes.tolist()
     if sizes != sorted(sizes, reverse=True) or sizes[-1] < 1:
         raise RuntimeError("input.batch_sizes must be positive and must never increase")
@@ -176,6 +195,13 @@ def packing(batch_sizes: Tensor, lines: int, batch: int) -> None:
             f"input.batch_sizes describes {sum(sizes)} steps of {sizes[0]} sequences, "
             f"but input has {lines} steps of {batch}"
         )
+    if order is None or not order.is_cpu or torch_private.in_transform():
+        return
+    origins = order.tolist()
+    if sorted(origins) != list(range(batch)):
+        raise RuntimeError("input.sorted_indices must name each sequence once")
+    if inverse is not None and inverse.tolist() != sorted(range(batch), key=origins.__getitem__):
+        raise RuntimeError("input.unsorted_indices must undo input.sorted_indices")
 
 
 def length_values(lengths: Tensor, steps: int, readable: bool) -> None:
@@ -189,3 +215,14 @@ def length_values(lengths: Tensor, steps: int, readable: bool) -> None:
         shortest, longest = map(int, lengths.aminmax())
         if shortest < 0 or longest > steps:
             raise ValueError(f"{message} ({steps}), got values from {shortest} to {longest}")
+
+
+def reset_values(numbers: Tensor, flags: Tensor, readable: bool) -> None:
+    """`flags` is `numbers` as booleans."""
+    message, differs = "resets must hold booleans, or zeros and ones", numbers != flags
+    if torch_private.in_transform():
+        flags.new_empty(1).index_select(0, differs.flatten().long())
+    elif not (readable and numbers.is_cpu):
+        torch_private.assert_on_device(~differs.any(), message)
+    elif differs.any():
+        raise ValueError(f"{message}, got {numbers[differs][0].item()}")

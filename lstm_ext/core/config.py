@@ -1,43 +1,34 @@
-"""Plain descriptions of a call, shared by every layer of the package."""
+"""What a stack of layers is: its sizes, its options and its weights."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 
 class Config(NamedTuple):
-    """Sizes and options of a stack of layers. csrc/binding.cpp reads the fields by position."""
+    """Sizes and options of a stack of layers. Everything reads and writes the fields by name."""
 
     input_size: int
     hidden_size: int
-    proj_size: int
-    num_layers: int
-    bidirectional: bool
-    bias: bool
-    batch_first: bool
-    reverse: bool
-    peephole: bool
-    forget_gate: bool
-    save_memory: bool
-    is_cell: bool  # one step, with no time axis and no layer axis
-    recurrent_dropout: float  # the two rates are zero outside training
-    dropout: float
-
-
-class Rows(NamedTuple):
-    """What sets the rows of a batch apart. csrc/binding.cpp reads the fields by position."""
-
-    batch_sizes: Tensor | None  # of packed input, on the CPU
-    lengths: Tensor | None  # (B,) int64
-    resets: Tensor | None  # (T, B) bool
-    keep: Tensor | None  # (layers * directions, B, output size) bool, for recurrent dropout
-    batch: int
+    proj_size: int = 0
+    num_layers: int = 1
+    bidirectional: bool = False
+    bias: bool = True
+    batch_first: bool = False
+    is_cell: bool = False  # one step, with no time axis and no layer axis
+    is_gru: bool = False
+    reverse: bool = False
+    peephole: bool = False
+    forget_gate: bool = True
+    layer_norm: bool = False
+    save_memory: bool = False
+    recurrent_dropout: float = 0.0  # the two rates are zero outside training
+    dropout: float = 0.0
 
 
 class Weights(NamedTuple):
-    """The parameters of one direction of one layer, named and shaped as in nn.LSTM."""
+    """The parameters of one direction of one layer, named and shaped as in nn.LSTM or nn.GRU."""
 
     weight_ih: Tensor
     weight_hh: Tensor
@@ -45,12 +36,16 @@ class Weights(NamedTuple):
     bias_hh: Tensor | None = None
     weight_hr: Tensor | None = None
     weight_ph: Tensor | None = None
+    weight_ln_ih: Tensor | None = None
+    weight_ln_hh: Tensor | None = None
+    weight_ln_c: Tensor | None = None
+    bias_ln_c: Tensor | None = None
 
 
 State = tuple[Tensor, Tensor]
-Outputs = tuple[Tensor, Tensor, Tensor]  # y, h_n, c_n
-# Runs a stack without dropout between its layers. Takes x, h_0, c_0 and the flat weights.
-Engine = Callable[[Config, Rows, Tensor, Tensor | None, Tensor | None, Sequence[Tensor]], Outputs]
+
+BIAS_FIELDS = ["bias_ih", "bias_hh"]
+LAYER_NORM_FIELDS = ["weight_ln_ih", "weight_ln_hh", "weight_ln_c", "bias_ln_c"]
 
 
 def directions(config: Config) -> int:
@@ -68,32 +63,33 @@ def layer_input_size(config: Config, layer: int) -> int:
 
 def weight_fields(config: Config) -> list[str]:
     """The fields of Weights that are present. Flat weights repeat them for each direction."""
-    present = True, True, config.bias, config.bias, config.proj_size > 0, config.peephole
-    return [field for field, wanted in zip(Weights._fields, present, strict=True) if wanted]
+    return (
+        ["weight_ih", "weight_hh"]
+        + BIAS_FIELDS * config.bias
+        + ["weight_hr"] * (config.proj_size > 0)
+        + ["weight_ph"] * config.peephole
+        + LAYER_NORM_FIELDS * config.layer_norm
+    )
 
 
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Each flat weight's parameter name and shape, in order."""
     hidden, output = config.hidden_size, output_size(config)
+    gates, fields = (3 if config.is_gru else 4) * hidden, weight_fields(config)
     named = {}
     for layer in range(config.num_layers):
         shapes = {
-            "weight_ih": (4 * hidden, layer_input_size(config, layer)),
-            "weight_hh": (4 * hidden, output),
-            "bias_ih": (4 * hidden,),
-            "bias_hh": (4 * hidden,),
+            "weight_ih": (gates, layer_input_size(config, layer)),
+            "weight_hh": (gates, output),
             "weight_hr": (output, hidden),
             "weight_ph": (3 * hidden,),
+            "weight_ln_c": (hidden,),
+            "bias_ln_c": (hidden,),
         }
         for side in range(directions(config)):
             suffix = "" if config.is_cell else f"_l{layer}{'_reverse' * side}"
-            named.update({field + suffix: shapes[field] for field in weight_fields(config)})
+            named.update({field + suffix: shapes.get(field, (gates,)) for field in fields})
     return named
-
-
-@lru_cache(maxsize=256)
-def flat_weight_shapes(config: Config) -> tuple[tuple[int, ...], ...]:
-    return tuple(weight_shapes(config).values())
 
 
 def group_weights(config: Config, flat: Sequence[Tensor]) -> list[Weights]:
@@ -104,26 +100,13 @@ def group_weights(config: Config, flat: Sequence[Tensor]) -> list[Weights]:
     ]
 
 
-def state_shapes(config: Config, batch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of h and c."""
-    if config.is_cell:
-        return (batch, config.hidden_size), (batch, config.hidden_size)
-    count, hidden = config.num_layers * directions(config), config.hidden_size
-    return (count, batch, output_size(config)), (count, batch, hidden)
-
-
-def count_steps(config: Config, rows: Rows, x: Tensor) -> int:
-    if rows.batch_sizes is not None:
-        return rows.batch_sizes.shape[0]
-    return 1 if config.is_cell else x.shape[int(config.batch_first)]
-
-
 def extensions(config: Config) -> list[str]:
-    """The options in use that change results and that torch's LSTM lacks."""
+    """The options in use that change results and that torch's layers lack."""
     used = {
         "reverse": config.reverse,
         "peephole": config.peephole,
         "forget_gate": not config.forget_gate,
+        "layer_norm": config.layer_norm,
         "recurrent_dropout": config.recurrent_dropout > 0,
     }
     return [name for name, is_used in used.items() if is_used]

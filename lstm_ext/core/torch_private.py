@@ -18,7 +18,10 @@ assert_on_device = torch._assert_async
 overload_method = torch._jit_internal._overload_method
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
+is_tracing = torch._C._is_tracing
+graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 has_storage = torch._C._has_storage
+unwrap_dead = torch._functorch.utils.unwrap_dead_wrappers
 
 
 def _exporting_flag() -> bool:
@@ -32,6 +35,11 @@ is_exporting = _exporting_flag if torch.__version__ < "2.13" else torch.compiler
 def in_transform() -> bool:
     """Inside torch.func or forward-mode AD."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def direct_apply(function: type) -> Any:
+    """An autograd Function's apply, without the Python that serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def constant_under_dynamo(function: _Function) -> _Function:
@@ -50,33 +58,33 @@ def drop_forward_hooks(module: nn.Module) -> None:
     module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
 
 
-def add_lstm_weights(lstm: nn.LSTM, weights: dict[str, nn.Parameter]) -> None:
-    """Append one parameter to each direction's list, so that nn.LSTM's bookkeeping covers it."""
-    for names, (name, weight) in zip(lstm._all_weights, weights.items(), strict=True):
-        lstm.register_parameter(name, weight)
-        names.append(name)
-    lstm._flat_weights_names = [name for names in lstm._all_weights for name in names]
-    lstm._init_flat_weights()
+def set_weight_names(layers: nn.RNNBase, names: list[str]) -> None:
+    """Let torch's bookkeeping cover more parameters. Each direction has equally many."""
+    count = len(names) // len(layers._all_weights)
+    layers._all_weights = [names[first : first + count] for first in range(0, len(names), count)]
+    layers._flat_weights_names = names
+    layers._init_flat_weights()
 
 
-class ScriptableLSTM(nn.LSTM):
+class ScriptableLayers(nn.RNNBase):
     def scripted_weights(self) -> list[Tensor]:
         """TorchScript cannot look weights up by name."""
         return self._flat_weights  # type: ignore[return-value]
 
 
-def lstm_weights(lstm: nn.LSTM) -> list[Tensor]:
-    return current_weights(lstm, lstm._flat_weights_names)
+def flat_weights(layers: nn.RNNBase) -> list[Tensor]:
+    return current_weights(layers, layers._flat_weights_names)
 
 
 @contextmanager
-def lstm_of_any_length() -> Iterator[None]:
-    """Let torch.export find aten.lstm's shapes without unrolling it, which fixes the length."""
-    from torch.export._patches import register_lstm_while_loop_decomposition
+def layers_of_any_length(is_gru: bool) -> Iterator[None]:
+    """Let torch.export find the operator's shapes without unrolling it, which fixes the length."""
+    from torch.export import _patches
 
-    kernels_in_use = torch.ops.aten.lstm.input._dispatch_cache
+    name = "gru" if is_gru else "lstm"
+    kernels_in_use = getattr(torch.ops.aten, name).input._dispatch_cache
     try:
-        with register_lstm_while_loop_decomposition():
+        with getattr(_patches, f"register_{name}_while_loop_decomposition")():
             kernels_in_use.clear()
             yield
     finally:

@@ -1,118 +1,177 @@
-"""The kernels as torch.library operators: the engine for torch.compile and the meta device."""
+"""The kernels as torch.library operators: the engine for torch.compile and the meta device.
+
+Dynamo records `layers`. Tracing opens it into the autograd Function over `forward` and `backward`,
+so a compiled graph calls those two with no autograd wrapper in Python.
+"""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lstm_ext.backends import passes
-from lstm_ext.backends.passes import Tensors
-from lstm_ext.core import checks
-from lstm_ext.core.config import Config, Outputs, Rows
-from lstm_ext.engines import eager
+from lstm_ext.backends.passes import NO_ROWS, Layout, Passes, own_rows
+from lstm_ext.core import checks, torch_private
+from lstm_ext.core.call import Call, Outputs, Rows, Tensors
+from lstm_ext.core.config import Config
+from lstm_ext.engines import autograd, eager
 
-# A Config and a Rows, then what both passes read. _flatten and _unflatten convert.
-_CALL = (
-    "SymInt[] sizes, bool[] flags, float recurrent_dropout, "
-    "Tensor? batch_sizes, Tensor? lengths, Tensor? resets, Tensor? keep, SymInt batch, "
-    "Tensor x, Tensor? h0, Tensor? c0, Tensor[] weights"
-)
-_X_POSITION = 8
+# A Call travels as one list for each type of field. Its dtype and device are those of the tensors.
+_FIELDS = [
+    [
+        [name for name, its_type in record.__annotations__.items() if its_type is kind]
+        for record in (Config, Call)
+    ]
+    for kind in (int, bool, float)
+]
+_CALL = "SymInt[] sizes, bool[] flags, float[] rates, Tensor?[] rows, Tensor?[] inputs"
 
-torch.library.define(
-    "lstm_ext::forward", f"({_CALL}, bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
-torch.library.define(
-    "lstm_ext::backward", f"({_CALL}, Tensor?[] y_saved_incoming, bool[] needed) -> Tensor[]"
-)
-
-
-def _flatten(config: Config, rows: Rows, x: Tensor, others: Tensors) -> tuple[Any, ...]:
-    options = list(config[:4]), list(config[4:12]), config.recurrent_dropout
-    return *options, *rows, x, others[0], others[1], list(others[2:])
+_library = torch.library.Library("lstm_ext", "FRAGMENT")
+_library.define(f"layers({_CALL}) -> Tensor[]")
+_library.define(f"forward({_CALL}, bool save, bool copy_input) -> Tensor[]")
+_library.define(f"backward({_CALL}, Tensor saved, Tensor?[] incoming, bool[] needed) -> Tensor[]")
 
 
-def _unflatten(call: Sequence[Any]) -> tuple[Config, Rows, Tensor, Tensors]:
-    sizes, flags, recurrent_dropout, *rows, x, h0, c0, weights = call
-    config = Config._make([*sizes, *flags, recurrent_dropout, 0.0])
-    return config, Rows._make(rows), x, (h0, c0, *weights)
+def _flatten(call: Call, rows: Rows, inputs: Tensors) -> list[list[Any]]:
+    values = [
+        [getattr(call.config, name) for name in of_config] + [getattr(call, n) for n in of_call]
+        for of_config, of_call in _FIELDS
+    ]
+    return [*values, list(rows) if _present(rows) else [], list(inputs)]
 
 
-def _all_tensors(x: Tensor, outputs: Outputs, saved: Tensors) -> tuple[Tensor, ...]:
-    """An operator cannot return None, so an empty vector stands for it."""
-    return *outputs, *(x.new_empty(0) if tensor is None else tensor for tensor in saved)
+def _unflatten(dtype: torch.dtype, device: torch.device, *lists: Sequence[Any]) -> Call:
+    config: dict[str, Any] = {}
+    call: dict[str, Any] = {}
+    for (of_config, of_call), values in zip(_FIELDS, lists, strict=True):
+        config.update(zip(of_config, values, strict=False))
+        call.update(zip(of_call, values[len(of_config) :], strict=True))
+    return Call(Config(**config), dtype, device, **call)
 
 
-@torch.library.impl("lstm_ext::forward", ("cpu", "cuda"))
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    config, rows, x, others = _unflatten(arguments[:-1])
+def _rows_of(tensors: Tensors) -> Rows:
+    return Rows._make(tensors) if tensors else NO_ROWS
+
+
+def _present(tensors: Tensors) -> list[Tensor]:
+    """An operator cannot return None."""
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _spread(tensors: Sequence[Tensor], present: Sequence[Any]) -> list[Any]:
+    found = iter(tensors)
+    return [next(found) if is_present else None for is_present in present]
+
+
+def _spread_outputs(call: Call, tensors: Sequence[Tensor]) -> Any:
+    config = call.config
+    return tuple(_spread(tensors, [True, not config.is_cell, not config.is_gru, call.every_step]))
+
+
+def _copies(kept: Rows, given: Rows) -> list[Tensor]:
+    return _present([ours for ours, theirs in zip(kept, given, strict=True) if ours is not theirs])
+
+
+@lru_cache(maxsize=1024)
+def _passes(*call: Any) -> Passes:
+    return eager.passes_for(_unflatten(*call))
+
+
+def _forward(
+    sizes: Any, flags: Any, rates: Any, rows: Any, inputs: Any, save: bool, copy_input: bool
+) -> list[Tensor]:
+    x, rows, inputs = inputs[0], _rows_of(rows), tuple(inputs)
+    passes = _passes(x.dtype, x.device, tuple(sizes), tuple(flags), tuple(rates))
     if rows.batch_sizes is not None:
-        checks.packing(rows.batch_sizes, len(x), rows.batch)
-    return _all_tensors(x, *passes.forward(config, rows, x, others, arguments[-1]))
+        checks.packing(rows.batch_sizes, passes.call.lines, passes.call.batch, rows.order)
+    if not save:
+        return _present(passes.forward(rows, inputs))
+    outputs, saved, kept = passes.forward_and_save(rows, inputs, copy_input)
+    return [*_present(outputs), saved, *_copies(kept, rows)]
 
 
-@torch.library.register_fake("lstm_ext::forward")
-def _forward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    config, rows, x, _ = _unflatten(arguments[:-1])
-    return _all_tensors(x, *passes.allocate_results(config, rows, x, arguments[-1]))
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
+    *lists, rows, (x, *_), save, copy_input = arguments
+    layout, rows = Layout(_unflatten(x.dtype, x.device, *lists)), _rows_of(rows)
+    kept = [layout.allocate_saved(x, copy_input), *_copies(own_rows(rows), rows)] if save else []
+    return _present(layout.allocate_results(x)) + kept
 
 
-@torch.library.impl("lstm_ext::backward", ("cpu", "cuda"))
-def _backward(*arguments: Any) -> list[Tensor]:
-    *call, tensors, needed = arguments
-    gradients = passes.backward(*_unflatten(call), tensors[0], tensors[1:4], tensors[4:], needed)
-    return [gradient for gradient in gradients if gradient is not None]
+def _backward(
+    sizes: Any,
+    flags: Any,
+    rates: Any,
+    rows: Any,
+    inputs: Any,
+    saved: Tensor,
+    incoming: Any,
+    needed: Any,
+) -> list[Tensor]:
+    passes = _passes(saved.dtype, saved.device, tuple(sizes), tuple(flags), tuple(rates))
+    return _present(passes.backward(_rows_of(rows), tuple(inputs), saved, tuple(incoming), needed))
 
 
-@torch.library.register_fake("lstm_ext::backward")
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    _, _, x, others = _unflatten(arguments[:-2])
-    gradients = passes.allocate_gradients(x, others, arguments[-1])
-    return [gradient for gradient in gradients if gradient is not None]
+    *lists, _, _, saved, _, needed = arguments
+    layout = Layout(_unflatten(saved.dtype, saved.device, *lists))
+    return _present(layout.allocate_gradients(saved, needed))
 
 
-def _call_backward(
-    config: Config,
-    rows: Rows,
-    x: Tensor,
-    others: Tensors,
-    y: Tensor | None,
-    saved: Tensors,
-    incoming: Tensors,
-    needed: Sequence[bool],
-) -> Tensors:
-    call = _flatten(config, rows, x, others)
-    found = iter(torch.ops.lstm_ext.backward(*call, [y, *saved, *incoming], needed))
-    return [next(found) if wanted else None for wanted in needed]
+class _Operators(Layout):
+    """Stands for Passes in the autograd Function."""
+
+    @staticmethod
+    def can_differentiate(incoming: Tensors) -> bool:
+        has_storage = all(map(torch_private.has_storage, _present(incoming)))
+        return has_storage and not torch_private.in_transform()
+
+    def forward_and_save(
+        self, rows: Rows, inputs: Tensors, copy_input: bool
+    ) -> tuple[Outputs, Tensor, Rows]:
+        found = torch.ops.lstm_ext.forward(*_flatten(self.call, rows, inputs), True, copy_input)
+        outputs = _spread_outputs(self.call, found)
+        saved, *copies = found[len(_present(outputs)) :]
+        return outputs, saved, own_rows(rows, copies)
+
+    def backward(
+        self,
+        rows: Rows,
+        inputs: Tensors,
+        saved: Tensor,
+        incoming: Tensors,
+        needed: Sequence[bool],
+        last_use: bool,
+    ) -> list[Tensor | None]:
+        call = _flatten(self.call, rows, inputs)
+        return _spread(torch.ops.lstm_ext.backward(*call, saved, incoming, needed), needed)
 
 
-def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.mark_non_differentiable(*output[3:])
-    saved = [None if tensor.dim() == 1 else tensor for tensor in output[3:]]
-    ctx.has_saved = inputs[-1]
-    ctx.needs = [t is not None and t.requires_grad for t in (*inputs[_X_POSITION:-2], *inputs[-2])]
-    eager.remember(ctx, *_unflatten(inputs[:-1]), output[0], saved)
+def _layers(*arguments: Any) -> list[Tensor]:
+    *lists, rows, inputs = arguments
+    if not autograd.needs_gradients(inputs):
+        return list(torch.ops.lstm_ext.forward(*arguments, False, False))
+    operators = _Operators(_unflatten(inputs[0].dtype, inputs[0].device, *lists))
+    return _present(autograd.run(operators, _rows_of(rows), inputs))
 
 
-def _differentiate(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-    backward = _call_backward if ctx.has_saved else None
-    dx, dh0, dc0, *dweights = eager.differentiate(ctx, incoming[:3], ctx.needs, backward)
-    return *[None] * _X_POSITION, dx, dh0, dc0, dweights, None
-
-
-torch.library.register_autograd("lstm_ext::forward", _differentiate, setup_context=_setup_context)
+_library.impl("layers", _layers, "CompositeImplicitAutograd")
+for _name, _kernel, _shapes in (
+    ("forward", _forward, _forward_shapes),
+    ("backward", _backward, _backward_shapes),
+):
+    _library.impl(_name, _kernel, "CPU")
+    _library.impl(_name, _kernel, "CUDA")
+    torch.library.register_fake(f"lstm_ext::{_name}", _shapes, lib=_library)
 
 
 def run(
-    config: Config,
+    call: Call,
     rows: Rows,
     x: Tensor,
     h0: Tensor | None,
     c0: Tensor | None,
     weights: Sequence[Tensor],
 ) -> Outputs:
-    others = h0, c0, *weights
-    save = eager.needs_gradients(x, others)
-    y, h_n, c_n, *_ = torch.ops.lstm_ext.forward(*_flatten(config, rows, x, others), save)
-    return y, h_n, c_n
+    found = torch.ops.lstm_ext.layers(*_flatten(call, rows, [x, h0, c0, *weights]))
+    return _spread_outputs(call, found)

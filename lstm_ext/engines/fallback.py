@@ -2,74 +2,88 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lstm_ext import reference
-from lstm_ext.core import checks
-from lstm_ext.core.config import Config, Outputs, Rows, group_weights
+from lstm_ext.core import autocast
+from lstm_ext.core.call import Call, Outputs, Rows, state_shapes
+from lstm_ext.core.config import group_weights
+from lstm_ext.engines import layouts
+from lstm_ext.engines.layers import layer_by_layer
 
-
-def to_padded(config: Config, rows: Rows, x: Tensor) -> Tensor:
-    """From the call's layout to (T, B, width)."""
-    if rows.batch_sizes is not None:
-        padded = x.new_zeros(len(rows.batch_sizes) * rows.batch, x.shape[-1])
-        padded = padded.index_copy(0, _packed_places(rows.batch_sizes, rows.batch).to(x.device), x)
-        return padded.unflatten(0, (-1, rows.batch))
-    return x[None] if config.is_cell else x.transpose(0, int(config.batch_first))
-
-
-def from_padded(config: Config, rows: Rows, y: Tensor) -> Tensor:
-    if rows.batch_sizes is not None:
-        return y.flatten(0, 1)[_packed_places(rows.batch_sizes, rows.batch)]
-    return y[0] if config.is_cell else y.transpose(0, int(config.batch_first)).contiguous()
-
-
-def _packed_places(batch_sizes: Tensor, batch: int) -> Tensor:
-    return _is_stored(batch_sizes, batch).flatten().nonzero()[:, 0]
-
-
-def _is_stored(batch_sizes: Tensor, batch: int) -> Tensor:
-    return torch.arange(batch, device="cpu") < batch_sizes[:, None]
+Observer = Callable[[list[reference.Gates]], None]
 
 
 def run(
-    config: Config,
+    call: Call,
     rows: Rows,
     x: Tensor,
     h0: Tensor | None,
     c0: Tensor | None,
     weights: Sequence[Tensor],
-    observe: Callable[[list[reference.Gates]], None] | None = None,
+    observe: Observer | None = None,
 ) -> Outputs:
-    wide = torch.promote_types(x.dtype, torch.float32)
+    """`observe` is shown each direction's steps."""
 
-    def widen(tensor: Tensor) -> Tensor:
-        return tensor.to(x.dtype).to(wide)
+    def run_layer(*arguments: Any) -> Outputs:
+        return _run_layer(observe, *arguments)
 
-    hx = None if h0 is None or c0 is None else (widen(h0), widen(c0))
-    if hx is not None and config.is_cell:
-        hx = hx[0][None], hx[1][None]
-    lengths = rows.lengths
-    if rows.batch_sizes is not None:
-        lengths = _is_stored(rows.batch_sizes, rows.batch).sum(0).to(x.device)
-    kept = 1 - config.recurrent_dropout
-    with (
-        torch.autocast(x.device.type, enabled=False) if checks.autocast_is_on(x) else nullcontext()
-    ):
-        y, (h_n, c_n) = reference.lstm(
-            widen(to_padded(config, rows, x)),
-            group_weights(config, [widen(weight) for weight in weights]),
-            hx,
-            lengths,
-            rows.resets,
-            bidirectional=config.bidirectional,
-            reverse=config.reverse,
-            forget_gate=config.forget_gate,
-            masks=None if rows.keep is None else rows.keep.to(wide) / (kept or 1),
-            observe=observe,
+    wide = torch.promote_types(call.dtype, torch.float32)
+    h0, c0 = (None if state is None else state.to(wide) for state in (h0, c0))
+    with torch.autocast(x.device.type, enabled=False) if autocast.is_on(x) else nullcontext():
+        outputs = layer_by_layer(
+            run_layer, call, rows, x.to(wide), h0, c0, [weight.to(wide) for weight in weights]
         )
-    if config.is_cell:
-        h_n, c_n = h_n[0], c_n[0]
-    return from_padded(config, rows, y).to(x.dtype), h_n.to(x.dtype), c_n.to(x.dtype)
+    y, h_n, c_n, c_steps = (None if t is None else t.to(call.dtype) for t in outputs)
+    assert y is not None
+    return y, h_n, c_n, c_steps
+
+
+def _run_layer(
+    observe: Observer | None,
+    call: Call,
+    rows: Rows,
+    x: Tensor,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    weights: Sequence[Tensor],
+) -> Outputs:
+    config = call.config
+    sides = group_weights(config, weights)
+    states = [t.reshape(len(sides), call.batch, t.shape[-1]) for t in (h0, c0) if t is not None]
+    kept, cells = 1 - config.recurrent_dropout, []
+
+    def record(steps: list[reference.Gates]) -> None:
+        if call.every_step:
+            cells.append(torch.stack([step.c for step in steps]))
+        if observe:
+            observe(steps)
+
+    arguments: dict[str, Any] = {
+        "input": layouts.to_padded(call, rows, x),
+        "weights": sides,
+        "lengths": layouts.lengths_of(call, rows),
+        "resets": rows.resets,
+        "bidirectional": config.bidirectional,
+        "reverse": config.reverse,
+        "masks": None if rows.keep is None else rows.keep.to(x.dtype) / (kept or 1),
+    }
+    shapes, c_n = state_shapes(call), None
+    if config.is_gru:
+        y, h_n = reference.gru(hx=states[0] if states else None, **arguments)
+    else:
+        hx = (states[0], states[1]) if states else None
+        y, (h_n, c_n) = reference.lstm(
+            hx=hx, forget_gate=config.forget_gate, observe=record, **arguments
+        )
+    return (
+        layouts.from_padded(call, rows, y),
+        None if config.is_cell else h_n.reshape(shapes[0]),
+        None if c_n is None else c_n.reshape(shapes[1]),
+        layouts.from_padded(layouts.time_major(call), rows, torch.cat(cells, -1))
+        if cells
+        else None,
+    )

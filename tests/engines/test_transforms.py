@@ -13,11 +13,14 @@ from torch.nn.utils.rnn import pack_sequence
 
 from lstm_ext import FusedLSTM, FusedLSTMCell, explain, functional
 from lstm_ext.backends.cuda import backend
-from lstm_ext.core.config import Rows
+from lstm_ext.core import checks
+from lstm_ext.core.call import Rows
 from lstm_ext.engines import compiled as operators
 from tests.helpers import assert_same, loss_of, pair, randn, tensors_in
 
 EVERY_OPTION = {"reverse": True, "peephole": True, "forget_gate": False, "save_memory": True}
+# Gaps in the saved tensor are never written, so its values cannot be compared.
+STRUCTURE = "test_schema", "test_faketensor"
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +109,7 @@ def test_compile_keeps_the_kernels_with_dynamic_shapes(modules, real_device):
             for y, m in zip(outputs, modules, strict=True)
         ]
         torch.testing.assert_close(*zip(outputs, gradients, strict=True))
-    assert "lstm_ext.forward" in operators_in(counter)
+    assert "lstm_ext.layers" in operators_in(counter)
 
 
 def test_compile_with_reduce_overhead(modules, real_device):
@@ -148,7 +151,7 @@ def test_compile_with_every_option(real_device, call):
     assert_same(
         module, module, *arguments, call=torch.compile(function, fullgraph=True, backend=counter)
     )
-    assert "lstm_ext.forward" in operators_in(counter)
+    assert "lstm_ext.layers" in operators_in(counter)
 
 
 def test_dynamo_does_not_trace_the_question_to_the_gpu(monkeypatch):
@@ -192,18 +195,17 @@ def test_stock_lstms_still_compile_beside_fused_ones():
 def test_opcheck(real_device, options):
     lstm = FusedLSTM(3, 4, device=real_device, **options)
     config, x = lstm.fused_config(), randn(5, 2, 3, device=real_device, dtype=torch.float32)
-    rows, others = Rows(None, None, None, None, 2), (None, None, *lstm.current_weights())
-    call = operators._flatten(config, rows, x, others)
-    torch.library.opcheck(torch.ops.lstm_ext.forward.default, (*call, True))
-    with torch.no_grad():
-        y, _, _, *saved = torch.ops.lstm_ext.forward(*call, True)
-        tensors = [y, *(t if t.numel() else None for t in saved), torch.ones_like(y), None, None]
-        call = operators._flatten(
-            config, rows, x.detach(), [t if t is None else t.detach() for t in others]
-        )
-        torch.library.opcheck(
-            torch.ops.lstm_ext.backward.default, (*call, tensors, [True] * (1 + len(others)))
-        )
+    weights = lstm.current_weights(config)
+    call, ops = checks.describe(config, weights, x, None), torch.ops.lstm_ext
+    arguments = operators._flatten(call, Rows(), [x, None, None, *weights])
+    torch.library.opcheck(ops.layers.default, arguments)
+    arguments[-1] = [t if t is None else t.detach() for t in arguments[-1]]
+    torch.library.opcheck(ops.forward.default, (*arguments, True, False), test_utils=STRUCTURE)
+    y, _, _, saved = ops.forward(*arguments, True, False)
+    incoming, needed = [torch.ones_like(y), None, None, None], [True, False, False]
+    torch.library.opcheck(
+        ops.backward.default, (*arguments, saved, incoming, needed + [True] * len(weights))
+    )
 
 
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])

@@ -136,10 +136,12 @@ KERNEL(sum_gradients, kSumThreads, Launch, launch) {
   }
 }
 
-KERNEL(convert, kSupportThreads, Conversion, conversion) {
+KERNEL(convert, kSupportThreads, MaskedCopy, conversion) {
   for (i64 i = i64(block_index()) * kSupportThreads + thread_index(); i < conversion.count;
        i += block_count() * kSupportThreads) {
-    write(conversion.to, i, read(conversion.from, i));
+    write(conversion.to, i,
+          read(conversion.from, i) *
+              (conversion.keep ? conversion.keep[i] * Real(conversion.scale) : 1));
   }
 }
 

@@ -1,11 +1,11 @@
 """Runs a pass on the CUDA kernels."""
 
+from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import cache as disk_cache
@@ -13,10 +13,9 @@ from lstm_ext.backends.cuda import planner
 from lstm_ext.backends.cuda.device import Device
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Problem
 from lstm_ext.core import torch_private
+from lstm_ext.core.call import Call
 from lstm_ext.core.config import (
     Config,
-    Rows,
-    count_steps,
     directions,
     layer_input_size,
     output_size,
@@ -41,21 +40,23 @@ def open_device(index: int) -> Device:
     return Device(index, "libcuda.so.1", str(blas), disk_cache.cubin)
 
 
-def forward(config: Config, rows: Rows, x: Tensor, *arguments: Any) -> None:
-    with torch.cuda.device(x.get_device()):
-        _target(config, rows, x, backward=False).forward(config, rows, *arguments)
+PENDING = {"strides", "copies", "origin"}
 
 
-def backward(config: Config, rows: Rows, x: Tensor, *arguments: Any) -> None:
-    with torch.cuda.device(x.get_device()):
-        _target(config, rows, x, backward=True).backward(config, rows, *arguments)
+def run(call: Call, backward: bool, native: Callable[..., None], *arguments: Any) -> None:
+    with torch.cuda.device(_index(call)):
+        native(_target(call, backward), *arguments)
 
 
-def _target(config: Config, rows: Rows, x: Tensor, backward: bool) -> _native.CudaTarget:
-    device = open_device(x.get_device())
+def _index(call: Call) -> int:
+    return -1 if call.device.index is None else call.device.index
+
+
+def _target(call: Call, backward: bool) -> _native.CudaTarget:
+    device = open_device(_index(call))
     device.native.enter()
-    problems = _problems_of(config, rows, x, backward)
-    first, later = (device.recurrence(problems[index], rows.batch) for index in (0, -1))
+    problems = _problems_of(call, backward)
+    first, later = (device.recurrence(problems[index], call.batch) for index in (0, -1))
     support = device.support(problems[0].dtype)
     exact = problems[0].exact or device.arch < 80  # which has no TF32
     return _native.CudaTarget(
@@ -81,16 +82,16 @@ def _allows_tf32(config: Config) -> bool:
     return bool(switch.fp32_precision == "tf32")
 
 
-def _problems_of(config: Config, rows: Rows, x: Tensor, backward: bool) -> list[Problem]:
+def _problems_of(call: Call, backward: bool) -> list[Problem]:
     return problems(
-        config,
-        x.dtype,
+        call.config,
+        call.dtype,
         backward,
-        x.dtype is torch.float32 and not _allows_tf32(config),
-        count_steps(config, rows, x) == 1,
-        rows.batch_sizes is not None,
-        rows.lengths is not None,
-        rows.resets is not None,
+        call.dtype is torch.float32 and not _allows_tf32(call.config),
+        call.steps == 1,
+        call.packed,
+        call.has_lengths,
+        call.has_resets,
     )
 
 
@@ -134,13 +135,13 @@ def properties(index: int, dtype: Dtype) -> Gpu:
         return device.gpu(dtype)
 
 
-def describe(config: Config, rows: Rows, x: Tensor) -> list[str]:
+def describe(call: Call) -> list[str]:
     lines = []
     for backward in False, True:
-        for layer, problem in enumerate(_problems_of(config, rows, x, backward)):
-            gpu = properties(x.get_device(), problem.dtype)
+        for layer, problem in enumerate(_problems_of(call, backward)):
+            gpu = properties(_index(call), problem.dtype)
             title = (
                 f"{'backward' if backward else 'forward'}, {'later layers' if layer else 'layer 0'}"
             )
-            lines.append(f"{title}: {planner.describe_choice(problem, rows.batch, gpu)}")
+            lines.append(f"{title}: {planner.describe_choice(problem, call.batch, gpu)}")
     return lines

@@ -94,7 +94,7 @@ def test_forward_launch_counts(monkeypatch, module, shape, launches, products):
     emulator.install(monkeypatch, GPUS["H100"])
     library = emulator.runtime()
     before = library.count_launches(), library.count_products()
-    module()(torch.randn(shape))
+    module().requires_grad_(False)(torch.randn(shape))
     assert (library.count_launches() - before[0], library.count_products() - before[1]) == (
         launches,
         products,

@@ -1,0 +1,44 @@
+// Turns the tensors of a call into a Stack, and runs it on a Target.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "stack.h"
+#include "tensor.h"
+#include "weight_store.h"
+
+namespace lstm {
+
+// lstm_ext.backends.passes.Passes makes one for each Call, and allocates all that is written.
+class Passes {
+ public:
+  // Within the saved tensor, in elements.
+  using Part = std::pair<i64, i64>;  // offset and size
+
+  // `input_sizes` counts the elements of x, h0, c0 and the flat weights.
+  Passes(py::handle call, const std::vector<std::string>& weight_fields,
+         std::vector<i64> input_sizes, const std::map<std::string, Part>& saved_parts);
+
+  void forward(const Target& target, py::handle rows, const py::tuple& inputs,
+               const py::tuple& outputs, py::handle saved, WeightStore* store) const;
+  void backward(const Target& target, py::handle rows, const py::tuple& inputs, py::handle saved,
+                const py::tuple& incoming, const py::list& gradients, bool last_use) const;
+
+ private:
+  Stack open(py::handle rows, const py::tuple& inputs, Tensors& tensors) const;
+  void read_rows(Stack& stack, py::handle rows, const Tensors& tensors) const;
+  template <class Read>
+  std::vector<Weights> read_weights(const Read& read) const;
+  // Points the stack into the saved tensor, as forward does to fill it.
+  void attach(Stack& stack, Array saved, i64 size) const;
+  Array read_lines(Tensors& tensors, py::handle tensor, i64 width, Strides& strides) const;
+
+  Stack blank_{};
+  bool batch_first_;
+  std::vector<Array Weights::*> fields_;
+  std::vector<i64> input_sizes_;
+  Part cells_, gates_, outputs_, h0_, c0_, x_;
+};
+
+}  // namespace lstm

@@ -1,0 +1,65 @@
+"""Brings packing, `lengths` and `resets` into the form that engines take, and draws dropout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lstm_ext.backends.passes import NO_ROWS
+from lstm_ext.core import checks
+from lstm_ext.core.call import Call, Rows
+from lstm_ext.core.config import directions, output_size
+
+
+def rows_of(
+    call: Call, input: Any, lengths: Tensor | None, resets: Tensor | None, readable: bool
+) -> Rows:
+    """`readable` says that the tensors have values, which tracing's do not."""
+    config = call.config
+    if not (call.packed or call.has_lengths or call.has_resets or config.recurrent_dropout > 0):
+        return NO_ROWS
+    batch_sizes = order = keep = None
+    if call.packed:
+        batch_sizes, order = input.batch_sizes.contiguous(), input.sorted_indices
+        order = None if order is None else _move(order.to(torch.int64), call).contiguous()
+    if lengths is not None:
+        lengths = lengths.reshape(call.batch).to(torch.int64)
+        checks.length_values(lengths, call.steps, readable)
+        lengths = _move(lengths, call).contiguous()
+    if resets is not None:
+        resets = _move(_time_major_flags(call, resets, readable), call)
+    if config.recurrent_dropout > 0:
+        shape = config.num_layers * directions(config), call.batch, output_size(config)
+        drawn = torch.rand(shape, dtype=torch.float32, device=call.device)
+        keep = drawn >= config.recurrent_dropout
+    return Rows(batch_sizes=batch_sizes, order=order, lengths=lengths, resets=resets, keep=keep)
+
+
+def with_dropout_between_layers(call: Call, rows: Rows) -> Rows:
+    config = call.config
+    if not (config.dropout > 0 and config.num_layers > 1):
+        return rows
+    shape = config.num_layers - 1, call.lines, directions(config) * output_size(config)
+    passed = torch.empty(shape, dtype=torch.bool, device=call.device)
+    if call.device.type == "cpu":  # there a draw for each layer gives the masks that torch's get
+        for layer in range(config.num_layers - 1):
+            passed[layer].bernoulli_(1 - config.dropout)
+    else:
+        passed.bernoulli_(1 - config.dropout)
+    return rows._replace(passed=passed)
+
+
+def _time_major_flags(call: Call, resets: Tensor, readable: bool) -> Tensor:
+    if resets.dtype != torch.bool:
+        numbers, resets = resets, resets != 0
+        checks.reset_values(numbers, resets, readable)
+    if call.batch_first:
+        return resets.reshape(call.batch, call.steps).t()
+    return resets.reshape(call.steps, call.batch)
+
+
+def _move(tensor: Tensor, call: Call) -> Tensor:
+    # An asynchronous copy reads pinned memory later, when the caller may have reused it.
+    if tensor.is_cpu and call.device.type != "cpu":
+        return tensor.clone().to(call.device, non_blocking=True)
+    return tensor.to(call.device)

@@ -1,0 +1,127 @@
+"""What the fused layers and cells share."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from lstm_ext.core import checks, torch_private
+from lstm_ext.core.config import Config, weight_fields, weight_shapes
+from lstm_ext.engines import routing, stack
+
+GRU_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
+LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **GRU_OPTIONS}
+# These draw nothing, so a seed gives the other weights that torch would.
+_STARTING_VALUES = {"weight_ph": 0.0, "weight_ln_": 1.0, "bias_ln_": 0.0}
+
+
+def _starting_value(name: str) -> float | None:
+    return next((value for part, value in _STARTING_VALUES.items() if part in name), None)
+
+
+class Fused(nn.Module):
+    extra_options: ClassVar[dict[str, Any]]  # those that the stock class lacks, with their defaults
+    stock_class: ClassVar[type[nn.Module]]
+    hidden_size: int
+    reverse: bool
+    peephole: bool
+    forget_gate: bool
+    layer_norm: bool
+    recurrent_dropout: float
+    save_memory: bool
+    __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock"]
+
+    def fused_config(self) -> Config:
+        """The sizes and options as they stand now."""
+        raise NotImplementedError
+
+    def current_weights(self, config: Config) -> list[Tensor]:
+        """The flat weights, looked up anew: weight drop and parametrizations replace them."""
+        raise NotImplementedError
+
+    def _set_options(self, device: Any, dtype: Any, **options: Any) -> None:
+        """Finish construction, with the parameters that the options add."""
+        checks.options(
+            getattr(self, "bidirectional", False),
+            options.get("reverse", False),
+            recurrent_dropout=options["recurrent_dropout"],
+        )
+        for name, default in self.extra_options.items():
+            setattr(self, name, type(default)(options[name]))
+        for name, shape in weight_shapes(self.fused_config()).items():
+            if (value := _starting_value(name)) is not None:
+                start = torch.full(shape, value, device=device, dtype=dtype)
+                self.register_parameter(name, nn.Parameter(start))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored module lacks the options that came after it."""
+        super().__setstate__(self.extra_options | state)
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size) if self.hidden_size else 0
+        for name, weight in self.named_parameters():
+            if (value := _starting_value(name)) is None:
+                nn.init.uniform_(weight, -bound, bound)
+            else:
+                nn.init.constant_(weight, value)
+
+    def extra_repr(self) -> str:
+        changed = (
+            name for name, default in self.extra_options.items() if getattr(self, name) != default
+        )
+        return ", ".join([super().extra_repr(), *(f"{n}={getattr(self, n)}" for n in changed)])
+
+    @property
+    def stock(self) -> nn.Module:
+        """A torch module that shares this one's parameters, without its forward hooks."""
+        twin = self.stock_class.__new__(self.stock_class)
+        vars(twin).update({k: v for k, v in vars(self).items() if k not in self.extra_options})
+        torch_private.drop_forward_hooks(twin)
+        return twin
+
+    def refuse_extensions(self, fate: str, lengths: Any = None, resets: Any = None) -> None:
+        """Raise if torch's class could not stand in for this layer, in training or out of it."""
+        config = self.fused_config()._replace(recurrent_dropout=self.recurrent_dropout)
+        routing.refuse_extensions(fate, config, lengths, resets)
+
+    def __prepare_scriptable__(self) -> "Fused":
+        self.refuse_extensions("scripted")
+        return self
+
+    def _run(self, input: Any, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
+        if isinstance(input, Proxy):
+            return self._trace_with_fx(input, hx, lengths, resets)
+        config = self.fused_config()
+        return stack.run(config, self.current_weights(config), input, hx, lengths, resets)
+
+    def _trace_with_fx(self, input: Proxy, hx: Any, lengths: Any, resets: Any) -> Any:
+        """Record a call to the stock module, a leaf to torch.fx. The hooks are traced."""
+        self.refuse_extensions("traced with torch.fx", lengths, resets)
+        if any(isinstance(value, Proxy) for value in vars(self).values()):
+            raise NotImplementedError("a hook sets this layer's weights: unfuse it for torch.fx")
+        tracer: Any = input.tracer
+        target = f"{tracer.path_of_module(self)}.stock".lstrip(".")
+        return tracer.create_proxy("call_module", target, (input, hx), {})
+
+
+class FusedLayers(Fused, torch_private.ScriptableLayers):
+    def _set_options(self, device: Any, dtype: Any, **options: Any) -> None:
+        super()._set_options(device, dtype, **options)
+        torch_private.set_weight_names(self, list(weight_shapes(self.fused_config())))
+
+    def current_weights(self, config: Config) -> list[Tensor]:
+        return torch_private.flat_weights(self)
+
+    def flatten_parameters(self) -> None:
+        """Do nothing: the kernels read each parameter where it lies."""
+
+    def _refuse_scripted_rows(self, lengths: Tensor | None, resets: Tensor | None) -> None:
+        if lengths is not None or resets is not None:
+            raise RuntimeError("a layer that uses lengths or resets cannot be scripted")
+
+
+class FusedCell(Fused):
+    def current_weights(self, config: Config) -> list[Tensor]:
+        return torch_private.current_weights(self, weight_fields(config))
