@@ -122,11 +122,17 @@ class ForwardWorker {
             gates.template join<kind.value>(z, stored, stride, sums);
             const auto step = gates.template cell<kind.value>(panel).forward(z, c_[slot][panel]);
             c_[slot][panel] = step.c;
-            h[slot][panel] = step.h;
+            h[slot][panel] = kind == CellKind::kLstm ? step.o : step.h;
             UNROLL for (int gate = 0; gate < kGates; ++gate) {
               if (saving) stored[gate * stride] = z[gate];
             }
           });
+    });
+    if (layer_.kind != CellKind::kLstm) return;
+    // Apart from the gates, since a processor overlaps two short chains better than one long one.
+    lane.for_each(rows, 15 * layer_.hidden, [&](i64 slot) {
+      V *const o = h[slot], *const c = c_[slot];
+      for (i64 v = 0, count = gates.vectors; v < count; ++v) o[v] *= Simd<Real>::tanh(c[v]);
     });
   }
 

@@ -1,6 +1,7 @@
 // Vectors of the widest kind that the instruction set has, and their activations.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -87,14 +88,14 @@ struct Simd {
   static constexpr int kWidth = kLanes<Real>;
 
   static INLINE Value sigmoid(Value x) {
-    const Exponential e(-x);
-    return 1 / (e.power * e.fraction + (e.power + 1));
+    const PowerOfTwo e(x * Real(-kLog2E));
+    return 1 / (e.scaled(e.slope * e.rest + 1) + 1);
   }
 
   // Through expm1, which keeps the relative error small near zero.
   static INLINE Value tanh(Value x) {
-    const Exponential e(x + x);
-    const Value expm1 = e.power * e.fraction + (e.power - 1);
+    const PowerOfTwo e(at_most(x * Real(2 * kLog2E), kMostExponent));
+    const Value power = e.scaled(Value{} + 1), expm1 = (power * e.rest) * e.slope + (power - 1);
     return expm1 / (expm1 + 2);
   }
 
@@ -142,6 +143,8 @@ struct Simd {
 
  private:
   static constexpr bool kDouble = sizeof(Real) == 8;
+  static constexpr double kLog2E = 1.44269504088896340736;
+  static constexpr Real kMostExponent = std::numeric_limits<Real>::max_exponent - 3;
   static constexpr std::make_integer_sequence<int, kWidth> kIndices{};
   using Bits = typename VectorOf<std::conditional_t<kDouble, uint64_t, uint32_t>, kWidth>::Type;
 
@@ -159,40 +162,71 @@ struct Simd {
 #endif
   }
 
-  // Keeps NaN. Compilers spend twice the instructions on the generic form.
-  static INLINE Value clamp(Value x, Value limit) {
+  // These keep NaN. Compilers spend twice the instructions on the generic forms.
+  static INLINE Value at_most(Value x, Real limit) {
 #if defined(__AVX512F__)
-    if constexpr (!kDouble)
-      return _mm512_maskz_max_ps(-1, -limit, _mm512_maskz_min_ps(-1, limit, x));
+    if constexpr (!kDouble) return _mm512_maskz_min_ps(-1, Value{} + limit, x);
 #elif defined(__AVX2__)
-    if constexpr (!kDouble) return _mm256_max_ps(-limit, _mm256_min_ps(limit, x));
+    if constexpr (!kDouble) return _mm256_min_ps(Value{} + limit, x);
 #endif
-    x = x > limit ? limit : x;
-    return x < -limit ? -limit : x;
+    return x > limit ? limit : x;
+  }
+  static INLINE Value at_least(Value x, Real limit) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (!kDouble) return _mm256_max_ps(Value{} + limit, x);
+#endif
+    return x < limit ? limit : x;
   }
 
-  // exp(x) = power * (1 + fraction), where power is a power of two. It saturates and keeps NaN.
-  struct Exponential {
-    Value power, fraction;
+  // (2^r - 1) / r for r in [-1/2, 1/2]: Taylor's series, or for float a fit of least worst error.
+  static constexpr auto slope_coefficients() {
+    if constexpr (kDouble) {
+      std::array<double, 13> taylor{1 / kLog2E};
+      for (size_t k = 1; k < taylor.size(); ++k) taylor[k] = taylor[k - 1] / kLog2E / (k + 1);
+      return taylor;
+    } else {
+      return std::array{0.693147182f,   0.240226492f,   0.0555036664f,
+                        0.00961824786f, 0.00133877667f, 0.000153983972f};
+    }
+  }
 
-    INLINE explicit Exponential(Value x) {
-      constexpr int kMantissa = std::numeric_limits<Real>::digits - 1;
-      constexpr int kExponentBias = std::numeric_limits<Real>::max_exponent - 1;
-      constexpr int kTerms = kDouble ? 13 : 7;
-      constexpr Real kLimit = kDouble ? 708 : 87;
-      // Adding this rounds to an integer and leaves the biased exponent in the low bits.
-      constexpr Real kRounder = Real(3ull << (kMantissa - 1)) + kExponentBias;
-      constexpr Real kLn2High = 0.693359375, kLn2Low = -2.12194440054690582767e-4;
-      x = clamp(x, Value{} + kLimit);
-      const Value rounded = x * Real(1.44269504088896340736) + kRounder;
-      const Value n = rounded - kRounder;
-      const Value r = x - n * kLn2High - n * kLn2Low;
-      power = (Value)((Bits)rounded << kMantissa);
-      Real coefficient = 1;
-      UNROLL for (int k = 2; k <= kTerms; ++k) coefficient /= k;
-      Value series = Value{} + coefficient;
-      UNROLL for (int k = kTerms; k > 2; --k) series = series * r + (coefficient *= k);
-      fraction = series * (r * r) + r;
+  // 2^x = 2^whole * (1 + rest * slope). It saturates and keeps NaN.
+  struct PowerOfTwo {
+    Value whole, rest, slope;
+
+    INLINE explicit PowerOfTwo(Value x) {
+      split(x);
+      constexpr auto kCoefficients = slope_coefficients();
+      slope = Value{} + kCoefficients.back();
+      UNROLL for (int k = kCoefficients.size() - 2; k >= 0; --k) {
+        slope = slope * rest + kCoefficients[k];
+      }
+    }
+
+    // factor * 2^whole
+    INLINE Value scaled(Value factor) const {
+#ifdef __AVX512F__
+      if constexpr (!kDouble) return _mm512_maskz_scalef_ps(-1, factor, whole);
+#endif
+      return factor * (Value)((Bits)(whole + kRounder) << kMantissa);
+    }
+
+   private:
+    static constexpr int kMantissa = std::numeric_limits<Real>::digits - 1;
+    // Adding this rounds to an integer and leaves the biased exponent in the low bits.
+    static constexpr Real kRounder = Real(3ull << (kMantissa - 1)) + kMostExponent + 2;
+
+    INLINE void split(Value x) {
+#ifdef __AVX512F__
+      if constexpr (!kDouble) {
+        rest = _mm512_maskz_reduce_ps(-1, x, _MM_FROUND_TO_NEAREST_INT);
+        whole = x - rest;
+        return;
+      }
+#endif
+      x = at_least(at_most(x, kMostExponent), -kMostExponent);
+      whole = x + kRounder - kRounder;
+      rest = x - whole;
     }
   };
 };

@@ -13,8 +13,8 @@ def ours():
     import lstm_ext
     torch.manual_seed(0)
     for steps, hidden in (1, 256), (1, 1024), (40, 256):
-        lstm, x = lstm_ext.FusedLSTM(hidden, hidden, bidirectional=True), torch.randn(steps, 1, hidden)
-        lstm(x.requires_grad_())[0][0, 0, 0].backward()
+        lstm = lstm_ext.FusedLSTM(hidden, hidden, bidirectional=True)
+        lstm(torch.randn(steps, 1, hidden, requires_grad=True))[0][0, 0, 0].backward()
 
 def torchs():
     torch.ones(1 << 20).exp()
