@@ -29,6 +29,11 @@ inline float round_toward_zero(double value) {
   return __builtin_fabs(nearest) > __builtin_fabs(value) ? float_of(bits_of(nearest) - 1) : nearest;
 }
 
-inline float flush_subnormal(float value) { return __builtin_fabsf(value) < 0x1p-126f ? 0 : value; }
+// An approximate instruction that the PTX ISA allows to be off by `ulps`. Its errors lean toward
+// zero, so that they add up along a sequence, by about as much as an H100's do.
+inline float approximate(double exact, int ulps) {
+  const float result = exact * (1 - ulps * 0x1p-26);
+  return __builtin_fabsf(result) < 0x1p-126f ? 0 : result;
+}
 
 }  // namespace emulator

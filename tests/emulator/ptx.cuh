@@ -61,8 +61,8 @@ inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 inline double exponential(double x) { return __builtin_exp(x); }
 inline double hyperbolic_tangent(double x) { return __builtin_tanh(x); }
-inline float fast_exp2(float x) { return emulator::flush_subnormal(__builtin_exp2f(x)); }
-inline float fast_reciprocal(float x) { return emulator::flush_subnormal(1 / x); }
+inline float fast_exp2(float x) { return emulator::approximate(__builtin_exp2(x), 2); }
+inline float fast_reciprocal(float x) { return emulator::approximate(1.0 / x, 1); }
 
 inline u32 to_half_pair(float low, float high) { return to_half(low) | u32(to_half(high)) << 16; }
 inline u32 to_bfloat_pair(float low, float high) {
