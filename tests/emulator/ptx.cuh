@@ -31,6 +31,12 @@ inline u32 block_index() { return emulator::running->block; }
 inline i64 block_count() { return emulator::running->blocks; }
 inline void* shared_bytes() { return emulator::running->shared; }
 
+inline u32 largest_in_warp(u32 value) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value = greater(value, shuffle(value, (thread_index() ^ distance) % 32));
+  }
+  return value;
+}
 inline void sync_named(int name, int threads) { emulator::come_to_named(name, threads, true); }
 inline void arrive_named(int name, int threads) { emulator::come_to_named(name, threads, false); }
 template <int Count>

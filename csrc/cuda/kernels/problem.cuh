@@ -47,7 +47,11 @@ struct Activations<float> {
   using Value = float;
   static constexpr float kLog2E = 1.44269504f;
 
-  static INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
+  static INLINE float sigmoid(float x) {
+    const float e = fast_exp2(-kLog2E * x), r = fast_reciprocal(1 + e);
+    // Near 1 the reciprocal's last bit is the whole error of a long memory's forget gate.
+    return kExact && x > 0 ? 1 - e * r : r;
+  }
   static INLINE float tanh(float x) {
     const float size = magnitude(x), s = x * x;
     const float far = 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2E * size));

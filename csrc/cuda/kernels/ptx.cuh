@@ -19,6 +19,11 @@ INLINE i64 block_count() { return gridDim.x; }
 INLINE void* shared_bytes() { return dynamic_shared; }
 INLINE void sync_block() { __syncthreads(); }
 INLINE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+// From sm_80 on.
+INLINE u32 largest_in_warp(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
 
 // Warps with roles. Named barriers are 1 to 15, and whole warps take part in them.
 

@@ -5,38 +5,13 @@
 #pragma once
 
 #include "cuda/kernels/resident/team.cuh"
+#include "cuda/kernels/scale.cuh"
 
 namespace lstm::cuda {
 
-constexpr bool kScaled = !kSixteenBit;
 constexpr int kParts = kScaled && kExact ? 2 : 1;
 constexpr float kLowPartScale = 2048;
 constexpr int kChunkDepth = 32;  // two tensor-core steps
-
-// Brings `peak` to between 2^14 and 2^15.
-struct Scale {
-  float up, down;
-
-  INLINE explicit Scale(float peak) {
-    const u32 exponent = bits_of(larger(peak, 0x1p-100f)) >> 23;
-    up = kScaled ? float_of((268 - exponent) << 23) : 1;
-    down = kScaled ? float_of((exponent - 14) << 23) : 1;
-  }
-};
-
-// Infinities are left out, so that they do not flush their finite neighbours to zero.
-INLINE float raise_peak(float peak, float value) {
-  return magnitude(value) < 0x1.fffffep127f ? larger(peak, magnitude(value)) : peak;
-}
-
-// Over aligned groups of lanes.
-template <int Lanes>
-INLINE float peak_of_lanes(float peak) {
-  UNROLL for (int distance = 1; distance < Lanes; distance *= 2) {
-    peak = larger(peak, float_of(shuffle(bits_of(peak), lane_index() ^ distance)));
-  }
-  return peak;
-}
 
 // Rounds to one bit fewer than an operand has. Just dropping that bit would bias h towards zero,
 // which a long memory adds up.
