@@ -10,7 +10,8 @@ namespace py = pybind11;
 
 void bind(py::module_& module) {
   module.def("instruction_sets", instruction_sets);
-  py::class_<Target, lstm::Target>(module, "CpuTarget").def(py::init<const std::string&, int>());
+  py::class_<Target, lstm::Target>(module, "CpuTarget")
+      .def(py::init<const std::string&, int, bool>());
 }
 
 }  // namespace lstm::cpu

@@ -78,6 +78,7 @@ class ForwardWorker {
     read_row<Real>(h_[slot], d_.h0 + row * output, output);
     read_row<Real>(c_[slot], d_.c0 + row * layer_.hidden, layer_.hidden);
     write_row<Real>(d_.h0_copy + row * output, h_[slot], output);
+    write_row<Real>(d_.c0_copy + row * layer_.hidden, c_[slot], layer_.hidden);
   }
 
   void close_row(i64 slot) {

@@ -25,7 +25,7 @@ std::vector<std::string> instruction_sets();
 class Target final : public lstm::Target, Backend {
  public:
   // `vnni` allows that instruction where the processor has it.
-  Target(const std::string& instruction_set, int threads, bool vnni = true);
+  Target(const std::string& instruction_set, int threads, bool vnni);
   i64 alignment() const override { return 1; }
   void run(StackPass pass, const Stack& stack, const Allocator&) const override {
     Target backend = *this;

@@ -10,15 +10,16 @@ from lstm_ext import _native
 from lstm_ext.core.call import Call
 
 instruction_set = _native.instruction_sets()[0]
+allow_vnni = True  # int8 products are the same without it, and slower
 
 _target = cache(_native.CpuTarget)
 
 
-PENDING = {"strides", "copies", "origin"}
+PENDING: set[str] = set()
 
 
 def run(call: Call, backward: bool, native: Callable[..., None], *arguments: Any) -> None:
-    native(_target(instruction_set, torch.get_num_threads()), *arguments)
+    native(_target(instruction_set, torch.get_num_threads(), allow_vnni), *arguments)
 
 
 def describe(call: Call) -> list[str]:

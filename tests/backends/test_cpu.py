@@ -26,14 +26,37 @@ def set_threads():
         Case("bfloat16", steps=20, batch=40, hidden=33, bidirectional=True, packed=True),
         Case(steps=12, batch=1, hidden=300, resets=True, save_memory=True),
         Case(steps=5, batch=7, hidden=200, proj=90, bidirectional=True, recurrent_dropout=0.3),
+        Case(steps=9, batch=70, hidden=50, gru=True, packed=True, resets=True),
+        Case(steps=4, batch=9, hidden=260, layer_norm=True, lengths=True, every_step=True),
+        Case(steps=1, batch=11, input=300, hidden=260),
     ],
-    ids=["rows", "directions and rows", "steps", "directions and steps"],
+    ids=["rows", "directions and rows", "steps", "directions and steps", "gru", "norm", "one step"],
 )
 def test_every_split_is_right_and_repeats(set_threads, poisoned_memory, threads, case):
     set_threads(threads)
     accuracy.check(case, "cpu", seeds=2)
     sample = Sample(case, 0)
     torch.testing.assert_close(sample.fused("cpu"), sample.fused("cpu"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("batch", [1, 90, 300])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"proj": 5, "recurrent_dropout": 0.3}, {"gru": True}, {"layer_norm": True}],
+    ids=str,
+)
+def test_h_is_rebuilt_across_chunks(poisoned_memory, batch, options):
+    rows = {"bidirectional": True, "lengths": True, "resets": True}
+    accuracy.check(
+        Case("float64", 300 // batch + 6, batch, 3, 9, **rows, **options), "cpu", seeds=1
+    )
+
+
+@pytest.mark.parametrize("mode", ["float32", "float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("batch", [2, 7, 32, 33])
+def test_single_steps_read_the_weights_in_place(instruction_set, poisoned_memory, mode, batch):
+    accuracy.check(Case(mode, 1, batch, input=48, hidden=37, proj=16), "cpu")
+    accuracy.check(Case(mode, 1, batch, input=35, hidden=32, gru=True), "cpu")
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -69,6 +92,11 @@ def test_a_rows_bits_do_not_depend_on_its_batch(instruction_set, set_threads, dt
     alone = lstm(x[:, 7:8])[0]
     set_threads(3)
     assert torch.equal(lstm(x)[0][:, 7:8], alone)
+
+
+def test_a_rows_bits_are_the_same_in_single_steps_of_up_to_32_rows(instruction_set):
+    cell, x = FusedLSTMCell(30, 70), torch.randn(32, 30)
+    assert torch.equal(cell(x)[0][7:8], cell(x[7:8])[0])
 
 
 def test_the_callers_floating_point_mode_is_restored():
