@@ -12,6 +12,7 @@
   EXPORT const int name##_threads = threads;                                                   \
   EXPORT void name(const void* erased) { name##_body(*static_cast<const Argument*>(erased)); } \
   void name##_body(const Argument& argument)
+#define SHARING_KERNEL(name, threads, blocks, ...) KERNEL(name, threads, __VA_ARGS__)
 #define NO_UNROLL
 #define UNROLL_BY_4
 // Loops stay rolled and calls stay calls, which compiles several times faster.

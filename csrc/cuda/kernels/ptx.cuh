@@ -3,9 +3,11 @@
 
 #include "cuda/kernels/words.cuh"
 
-#define KERNEL(name, threads, Argument, argument)          \
-  extern "C" __global__ void __launch_bounds__(threads, 1) \
+// The compiler leaves registers for `blocks` blocks on a multiprocessor.
+#define SHARING_KERNEL(name, threads, blocks, Argument, argument) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) \
       name(const __grid_constant__ Argument argument)
+#define KERNEL(name, threads, Argument, argument) SHARING_KERNEL(name, threads, 1, Argument, argument)
 #define NO_UNROLL _Pragma("unroll 1")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 
