@@ -1,0 +1,232 @@
+// How a kernel that runs a whole span follows one batch row through memory.
+//
+// Every row starts at step 0, from its own end of the span, and runs for its own number of steps.
+// So states enter only at the start, and a kernel's arithmetic need not know a row's length.
+#pragma once
+
+#include "cuda/kernels/problem.cuh"
+
+namespace lstm::cuda {
+
+using Quad = Pack<float, 4>;
+
+template <int N>
+INLINE Pack<float, N> operator+(Pack<float, N> a, const Pack<float, N>& b) {
+  UNROLL for (int v = 0; v < N; ++v) a[v] += b[v];
+  return a;
+}
+
+// The times that a row visits, in order. A row past the batch has none.
+struct Walk {
+  Sequence sequence;
+  Track track;
+  Time first;
+  int pace, steps;
+
+  INLINE Walk(const Launch& launch, int side, i64 row, bool backward)
+      : sequence(sequence_of(launch)),
+        track{row, length_of(sequence, row), launch.layer.direction[side].reverse} {
+    const Span& span = launch.work[side].span;
+    steps = greater(0, lesser(span.end, track.length) - span.begin);
+    pace = track.reverse != backward ? -1 : 1;
+    first = pace < 0 && steps ? span.begin + steps - 1 : span.begin;
+  }
+
+  // The rest of the span, if the row has lines there.
+  INLINE Walk padding(const Span& span) const {
+    Walk rest = *this;
+    rest.first = span.begin + steps;
+    rest.pace = 1;
+    rest.steps = kRagged && !kPacked && exists() ? span.end - rest.first : 0;
+    return rest;
+  }
+
+  INLINE bool exists() const { return track.row < sequence.batch; }
+  INLINE bool runs(int step) const { return u32(step) < u32(steps); }
+  INLINE Time time(int step) const { return first + step * pace; }
+};
+
+// Packed steps lie at uneven distances, and this reads each a step before it is needed. Distances
+// fit 32 bits, so only the offsets' low words matter.
+class Hops {
+ public:
+  INLINE Hops(const Walk& walk, int step) : here_(offset(walk, step)), next_(here_) {}
+
+  // The lines from the step before. Steps must come in order, from the constructor's on.
+  INLINE int to(const Walk& walk, int step) {
+    const int hop = next_ - here_;
+    here_ = next_;
+    next_ = offset(walk, step + 1);
+    return hop;
+  }
+  INLINE int since(const Hops& earlier) const { return here_ - earlier.here_; }
+
+ private:
+  static INLINE u32 offset(const Walk& walk, int step) {
+    if (!kPacked) return 0;
+    const Time t = walk.time(walk.runs(step) ? step : 0);
+    return *in_global(reinterpret_cast<const u32*>(walk.sequence.offsets + t));
+  }
+
+  u32 here_, next_;
+};
+
+// Moves a thread's loads from step to step. DRAM takes longer than a step, so lines are drawn into
+// L2 some steps ahead.
+class Reader {
+ public:
+  struct Move {
+    int hop, lead;  // in lines if packed, and otherwise `lead` is in steps
+    bool runs, lead_runs;
+  };
+
+  INLINE Reader(const Walk& walk, int lead) : lead_(lead), near_(walk, 0), far_(walk, lead) {}
+
+  INLINE Move to(const Walk& walk, int step) {
+    const int hop = near_.to(walk, step);
+    far_.to(walk, step + lead_);
+    return {hop, kPacked ? far_.since(near_) : lead_, walk.runs(step), walk.runs(step + lead_)};
+  }
+
+ private:
+  const int lead_;
+  Hops near_, far_;
+};
+
+// Parts runs of Width columns of a matrix, at a running address that starts just before step 0.
+// Either a line has Parts blocks of Size, with a run in each, or it has Size columns in all and the
+// runs lie Spacing apart. `column` is a multiple of Width.
+template <int Width, int Parts = 1, int Size = kHidden, int Spacing = 0>
+class Columns {
+ public:
+  using Values = Pack<float, Width>;
+  using Line = Fetched<Scalar, Width, Size>[Parts];
+
+  INLINE Columns(const Array& matrix, const Strides& strides, const Walk& walk, int column)
+      : present_(matrix),
+        column_(column),
+        pitch_(kPacked ? strides.row : walk.pace * strides.step) {
+    const i64 start = walk.sequence.element(strides, walk.first, walk.track.row);
+    at_ = in_register(elements(matrix) + (start + column - (kPacked ? 0 : pitch_)));
+  }
+  INLINE Columns(const Array& matrix, i64 stride, const Walk& walk, int column)
+      : Columns(matrix, Strides{walk.sequence.batch * stride, stride}, walk, column) {}
+
+  INLINE explicit operator bool() const { return present_; }
+  INLINE void move(int hop) { at_ += kPacked ? hop * pitch_ : pitch_; }
+
+  // Moves on and starts to load the first `parts`. Past the row's end `to` stays as it is.
+  INLINE void fetch(Line& to, const Reader::Move& step, int parts = Parts) {
+    move(step.hop);
+    const Scalar* const ahead = at_ + step.lead * pitch_;
+    UNROLL for (int part = 0; part < parts; ++part) {
+      if (present_ && step.runs) to[part].fetch(block(part), column(part));
+    }
+    UNROLL for (int part = 0; part < parts; ++part) {
+      const bool wanted = present_ && step.lead_runs && column(part) < Size;
+      if (wanted) prefetch_to_l2(ahead + part * (Spacing ? Spacing : Size));
+    }
+  }
+  INLINE void store(const Values* parts) const {
+    UNROLL for (int part = 0; present_ && part < Parts; ++part) {
+      store_pack<Size>(block(part), column(part), parts[part]);
+    }
+  }
+
+  static INLINE void zero(const Array& matrix, i64 stride, const Walk& walk, int column) {
+    Columns columns(matrix, stride, walk, column);
+    const Values zeros[Parts] = {};
+    NO_UNROLL for (int step = 0; columns && step < walk.steps; ++step) {
+      columns.move(0);
+      columns.store(zeros);
+    }
+  }
+
+ private:
+  INLINE Scalar* block(int part) const { return at_ - column_ + (Spacing ? 0 : part * Size); }
+  INLINE int column(int part) const { return column_ + part * Spacing; }
+
+  bool present_;
+  int column_;
+  i64 pitch_;
+  Scalar* at_;
+};
+
+// Track::cut for each step in turn, as a load that nothing waits for until the answer is wanted.
+class Cuts {
+ public:
+  INLINE Cuts(const Walk& walk, int step) {
+    if (!kResets) return;
+    const Sequence& sequence = walk.sequence;
+    const i64 row = walk.exists() ? sequence.origin(walk.track.row) : 0;
+    pitch_ = walk.pace * sequence.reset_step_stride;
+    at_ = reinterpret_cast<const unsigned char*>(sequence.resets) +
+          (marked(walk, step) * sequence.reset_step_stride + row * sequence.reset_row_stride);
+  }
+
+  // Steps must come in order, from the constructor's on.
+  INLINE void fetch(const Walk& walk, int step) {
+    if (!kResets) return;
+    mark_ = 0;
+    if (walk.runs(step) && marked(walk, step) < walk.track.length) mark_ = *in_global(at_);
+    at_ += pitch_;
+  }
+  INLINE bool is_cut() const { return kResets && mark_; }
+
+ private:
+  static INLINE Time marked(const Walk& walk, int step) {
+    return walk.time(step) + walk.track.reverse;
+  }
+
+  const unsigned char* at_;
+  i64 pitch_;
+  u32 mark_ = 0;
+};
+
+// Width consecutive units of one row, in the [batch, hidden] states of one direction.
+template <int Width>
+struct StatePlace {
+  using Values = Pack<float, Width>;
+  const Walk& walk;
+  int unit;
+
+  INLINE Values read_from(const Array& state) const {
+    Values values{};
+    for_each([&](int v, i64 at) { values[v] = read(state, at); });
+    return values;
+  }
+  INLINE void write_to(const Array& state, const Values& values) const {
+    for_each([&](int v, i64 at) { write(state, at, values[v]); });
+  }
+  // With dropout's zeros, but not its factor.
+  INLINE Values fed_h0(const Direction& d) const {
+    Fetched<Scalar, Width, kHidden> h0;
+    h0.fetch(elements(d.h0) + walk.sequence.origin(walk.track.row) * kHidden, unit);
+    Values values = mask(d, 1);
+    UNROLL for (int v = 0; v < Width; ++v) values[v] *= h0[v];
+    return values;
+  }
+  // Recurrent dropout's factors: `kept`, or zero.
+  INLINE Values mask(const Direction& d, float kept) const {
+    Values values;
+    UNROLL for (int v = 0; v < Width; ++v) values[v] = kDropout ? kept : 1;
+    if (kDropout) for_each([&](int v, i64 at) { values[v] = *in_global(d.keep + at) ? kept : 0; });
+    return values;
+  }
+
+ private:
+  template <class Visit>
+  INLINE void for_each(const Visit& visit) const {
+    if (!walk.exists()) return;
+    const i64 first = walk.sequence.origin(walk.track.row) * kHidden + unit;
+    UNROLL for (int v = 0; v < Width; ++v) {
+      if (unit + v < kHidden) visit(v, first + v);
+    }
+  }
+};
+
+INLINE UnitCell cell_of(const Direction& d, int unit) {
+  return make_cell([&](int index) { return cell_parameter(d.weights, index, unit); });
+}
+
+}  // namespace lstm::cuda
