@@ -54,8 +54,8 @@ T* in_global(T* pointer) {
   return pointer;
 }
 template <class T>
-T* in_register(T* pointer) {
-  return pointer;
+T in_register(T value) {
+  return value;
 }
 inline void fail_assertion(const char* message) { emulator::fail(message); }
 inline void assume(bool fact) {

@@ -5,9 +5,10 @@
 
 // The compiler leaves registers for `blocks` blocks on a multiprocessor.
 #define SHARING_KERNEL(name, threads, blocks, Argument, argument) \
-  extern "C" __global__ void __launch_bounds__(threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks)   \
       name(const __grid_constant__ Argument argument)
-#define KERNEL(name, threads, Argument, argument) SHARING_KERNEL(name, threads, 1, Argument, argument)
+#define KERNEL(name, threads, Argument, argument) \
+  SHARING_KERNEL(name, threads, 1, Argument, argument)
 #define NO_UNROLL _Pragma("unroll 1")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 
@@ -60,6 +61,11 @@ template <class T>
 INLINE T* in_register(T* pointer) {
   asm("" : "+l"(pointer));
   return pointer;
+}
+// Stops it from rearranging the arithmetic on either side of a value.
+INLINE u32 in_register(u32 value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 // A device-side assertion: the launch fails, and so does all later work.
