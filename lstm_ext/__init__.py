@@ -5,17 +5,18 @@ import torch  # noqa: F401
 
 from lstm_ext import functional, reference
 from lstm_ext.convert import fuse, unfuse
+from lstm_ext.core.version import __version__
 from lstm_ext.explanation import explain
 from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
 from lstm_ext.reference import Gates
 
-__version__ = "0.2.0"
 __all__ = [
     "FusedGRU",
     "FusedGRUCell",
     "FusedLSTM",
     "FusedLSTMCell",
     "Gates",
+    "__version__",
     "explain",
     "functional",
     "fuse",

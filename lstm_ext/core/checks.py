@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lstm_ext._native import signature
 from lstm_ext.core import autocast, torch_private
 from lstm_ext.core.call import Call, Shape, state_shapes
 from lstm_ext.core.config import Config, weight_shapes
 
 MOST_STEPS = 1 << 30  # the kernels count steps in 32 bits
+_sound_weights: set[tuple[Any, ...]] = set()
 
 
 def options(bidirectional: bool, reverse: bool, **rates: Any) -> None:
@@ -107,9 +109,15 @@ def _is_batched(config: Config, x: Any) -> bool:
 
 
 def _weights(config: Config, weights: Sequence[Tensor], x: Tensor, dense: bool) -> None:
+    """Inputs change their shape far more often than weights do, so sound weights are remembered."""
+    key = None if torch.compiler.is_compiling() else (config, x.dtype, x.device, signature(weights))
+    if key and key in _sound_weights:
+        return
     for weight, (name, shape) in zip(weights, weight_shapes(config).items(), strict=True):
         _like_input(name, weight, shape, x, ValueError if dense else RuntimeError)
         dense = False  # past the first weight, a wrong dtype is the module's fault
+    if key and key[-1] and not autocast.is_on(x):
+        _sound_weights.add(key)
 
 
 def _state(call: Call, hx: Any, x: Tensor) -> None:

@@ -15,39 +15,27 @@ from lstm_ext.backends.passes import NO_ROWS, Layout, Passes, own_rows
 from lstm_ext.core import checks, torch_private
 from lstm_ext.core.call import Call, Outputs, Rows, Tensors
 from lstm_ext.core.config import Config
+from lstm_ext.core.version import __version__
 from lstm_ext.engines import autograd, eager
 
-# A Call travels as one list for each type of field. Its dtype and device are those of the tensors.
-_FIELDS = [
-    [
-        [name for name, its_type in record.__annotations__.items() if its_type is kind]
-        for record in (Config, Call)
-    ]
-    for kind in (int, bool, float)
-]
-_CALL = "SymInt[] sizes, bool[] flags, float[] rates, Tensor?[] rows, Tensor?[] inputs"
+# A Call travels as the fields of its Config, then those after its dtype and device.
+_CALL = "Scalar[] call, Tensor?[] rows, Tensor?[] inputs"
 
 _library = torch.library.Library("lstm_ext", "FRAGMENT")
-_library.define(f"layers({_CALL}) -> Tensor[]")
+# torch keeps compiled graphs on disk, by their arguments, and a release may change what is saved.
+_library.define(f"layers({_CALL}, str release) -> Tensor[]")
 _library.define(f"forward({_CALL}, bool save, bool copy_input) -> Tensor[]")
 _library.define(f"backward({_CALL}, Tensor saved, Tensor?[] incoming, bool[] needed) -> Tensor[]")
 
 
 def _flatten(call: Call, rows: Rows, inputs: Tensors) -> list[list[Any]]:
-    values = [
-        [getattr(call.config, name) for name in of_config] + [getattr(call, n) for n in of_call]
-        for of_config, of_call in _FIELDS
-    ]
-    return [*values, list(rows) if _present(rows) else [], list(inputs)]
+    config, _, _, *rest = call
+    return [[*config, *rest], list(rows) if _present(rows) else [], list(inputs)]
 
 
-def _unflatten(dtype: torch.dtype, device: torch.device, *lists: Sequence[Any]) -> Call:
-    config: dict[str, Any] = {}
-    call: dict[str, Any] = {}
-    for (of_config, of_call), values in zip(_FIELDS, lists, strict=True):
-        config.update(zip(of_config, values, strict=False))
-        call.update(zip(of_call, values[len(of_config) :], strict=True))
-    return Call(Config(**config), dtype, device, **call)
+def _unflatten(dtype: torch.dtype, device: torch.device, *fields: Any) -> Call:
+    count = len(Config._fields)
+    return Call(Config(*fields[:count]), dtype, device, *fields[count:])
 
 
 def _rows_of(tensors: Tensors) -> Rows:
@@ -78,11 +66,9 @@ def _passes(*call: Any) -> Passes:
     return eager.passes_for(_unflatten(*call))
 
 
-def _forward(
-    sizes: Any, flags: Any, rates: Any, rows: Any, inputs: Any, save: bool, copy_input: bool
-) -> list[Tensor]:
+def _forward(call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool) -> list[Tensor]:
     x, rows, inputs = inputs[0], _rows_of(rows), tuple(inputs)
-    passes = _passes(x.dtype, x.device, tuple(sizes), tuple(flags), tuple(rates))
+    passes = _passes(x.dtype, x.device, *call)
     if rows.batch_sizes is not None:
         checks.packing(rows.batch_sizes, passes.call.lines, passes.call.batch, rows.order)
     if not save:
@@ -91,30 +77,25 @@ def _forward(
     return [*_present(outputs), saved, *_copies(kept, rows)]
 
 
-def _forward_shapes(*arguments: Any) -> list[Tensor]:
-    *lists, rows, (x, *_), save, copy_input = arguments
-    layout, rows = Layout(_unflatten(x.dtype, x.device, *lists)), _rows_of(rows)
+def _forward_shapes(
+    call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool
+) -> list[Tensor]:
+    x = inputs[0]
+    layout, rows = Layout(_unflatten(x.dtype, x.device, *call)), _rows_of(rows)
     kept = [layout.allocate_saved(x, copy_input), *_copies(own_rows(rows), rows)] if save else []
     return _present(layout.allocate_results(x)) + kept
 
 
 def _backward(
-    sizes: Any,
-    flags: Any,
-    rates: Any,
-    rows: Any,
-    inputs: Any,
-    saved: Tensor,
-    incoming: Any,
-    needed: Any,
+    call: Any, rows: Any, inputs: Any, saved: Tensor, incoming: Any, needed: Any
 ) -> list[Tensor]:
-    passes = _passes(saved.dtype, saved.device, tuple(sizes), tuple(flags), tuple(rates))
+    passes = _passes(saved.dtype, saved.device, *call)
     return _present(passes.backward(_rows_of(rows), tuple(inputs), saved, tuple(incoming), needed))
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    *lists, _, _, saved, _, needed = arguments
-    layout = Layout(_unflatten(saved.dtype, saved.device, *lists))
+    call, _, _, saved, _, needed = arguments
+    layout = Layout(_unflatten(saved.dtype, saved.device, *call))
     return _present(layout.allocate_gradients(saved, needed))
 
 
@@ -147,11 +128,10 @@ class _Operators(Layout):
         return _spread(torch.ops.lstm_ext.backward(*call, saved, incoming, needed), needed)
 
 
-def _layers(*arguments: Any) -> list[Tensor]:
-    *lists, rows, inputs = arguments
+def _layers(call: Any, rows: Any, inputs: Any, release: str) -> list[Tensor]:
     if not autograd.needs_gradients(inputs):
-        return list(torch.ops.lstm_ext.forward(*arguments, False, False))
-    operators = _Operators(_unflatten(inputs[0].dtype, inputs[0].device, *lists))
+        return list(torch.ops.lstm_ext.forward(call, rows, inputs, False, False))
+    operators = _Operators(_unflatten(inputs[0].dtype, inputs[0].device, *call))
     return _present(autograd.run(operators, _rows_of(rows), inputs))
 
 
@@ -173,5 +153,5 @@ def run(
     c0: Tensor | None,
     weights: Sequence[Tensor],
 ) -> Outputs:
-    found = torch.ops.lstm_ext.layers(*_flatten(call, rows, [x, h0, c0, *weights]))
+    found = torch.ops.lstm_ext.layers(*_flatten(call, rows, [x, h0, c0, *weights]), __version__)
     return _spread_outputs(call, found)

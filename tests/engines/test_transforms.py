@@ -198,7 +198,7 @@ def test_opcheck(real_device, options):
     weights = lstm.current_weights(config)
     call, ops = checks.describe(config, weights, x, None), torch.ops.lstm_ext
     arguments = operators._flatten(call, Rows(), [x, None, None, *weights])
-    torch.library.opcheck(ops.layers.default, arguments)
+    torch.library.opcheck(ops.layers.default, (*arguments, "any release"))
     arguments[-1] = [t if t is None else t.detach() for t in arguments[-1]]
     torch.library.opcheck(ops.forward.default, (*arguments, True, False), test_utils=STRUCTURE)
     y, _, _, saved = ops.forward(*arguments, True, False)
