@@ -2,7 +2,7 @@
 // with no fence. A slot serves every second step, and the lowest bit of each 64 is its tag.
 #pragma once
 
-#include "cuda/kernels/words.cuh"
+#include "cuda/kernels/ptx.cuh"
 
 namespace lstm::cuda {
 
@@ -19,8 +19,11 @@ INLINE Pack<u64, N> with_tags(Pack<u64, N> message, int step) {
 template <int N, int Count>
 INLINE bool remove_tags(Pack<u64, N> (&messages)[Count], int step) {
   u32 stale = 0;
-  UNROLL for (int i = 0; i < Count * N; ++i) stale |= messages[i / N][i % N] ^= tag_of(step);
-  return stale % 2 == 0;
+  UNROLL for (int i = 0; i < Count * N; ++i) stale |= u32(messages[i / N][i % N]) ^ tag_of(step);
+  // Left to itself, the compiler tests each tag apart, and in a register of its own.
+  if (in_register(stale) % 2) return false;
+  UNROLL for (int i = 0; i < Count * N; ++i) messages[i / N][i % N] &= ~1ull;
+  return true;
 }
 
 }  // namespace lstm::cuda

@@ -83,7 +83,7 @@ class BackwardLines {
       given.dy[v] = loaded_.dy[0][v];
       given.dc[v] = loaded_.dc[0][v];
     }
-    if (fetch_next) fetch(step + 1);
+    fetch_next ? fetch(step + 1) : void(loaded_ = {});  // which frees its registers
     UNROLL for (int v = 0; v < Width; ++v) {
       given.jacobians[v] = cell(v).linearize(z[v], entering[v]);
       h[v] = given.jacobians[v].h;

@@ -120,16 +120,15 @@ class Columns {
     move(step.hop);
     const Scalar* const ahead = at_ + step.lead * pitch_;
     UNROLL for (int part = 0; part < parts; ++part) {
-      if (present_ && step.runs) to[part].fetch(block(part), column(part));
+      if (has(part) && step.runs) to[part].fetch(start(part) - within(part), within(part));
     }
     UNROLL for (int part = 0; part < parts; ++part) {
-      const bool wanted = present_ && step.lead_runs && column(part) < Size;
-      if (wanted) prefetch_to_l2(ahead + part * (Spacing ? Spacing : Size));
+      if (has(part) && step.lead_runs) prefetch_to_l2(ahead + part * (Spacing ? Spacing : Size));
     }
   }
   INLINE void store(const Values* parts) const {
-    UNROLL for (int part = 0; present_ && part < Parts; ++part) {
-      store_pack<Size>(block(part), column(part), parts[part]);
+    UNROLL for (int part = 0; part < Parts; ++part) {
+      if (has(part)) store_pack<Size>(start(part) - within(part), within(part), parts[part]);
     }
   }
 
@@ -143,7 +142,10 @@ class Columns {
   }
 
  private:
-  INLINE Scalar* block(int part) const { return at_ - column_ + (Spacing ? 0 : part * Size); }
+  INLINE Scalar* start(int part) const { return at_ + part * (Spacing ? Spacing : Size); }
+  INLINE bool has(int part) const { return present_ && column(part) < Size; }
+  // The column matters only if a block may end among the Width.
+  INLINE int within(int part) const { return Size % Width ? column(part) : 0; }
   INLINE int column(int part) const { return column_ + part * Spacing; }
 
   bool present_;
