@@ -117,14 +117,16 @@ def own_rows(rows: Rows, copies: Sequence[Tensor] = ()) -> Rows:
 class Passes(Layout):
     """All that repeated calls share."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, weight_sizes: Sequence[int] | None = None) -> None:
+        """`weight_sizes` counts the elements of weights that are stored in another form."""
         super().__init__(call)
+        sizes = [prod(shape or ()) for shape in self.input_shapes]
         self.on_cpu = call.device.type == "cpu"
         self.is_empty = not (call.batch and call.config.hidden_size)
         native = _native.Passes(
             call,
             weight_fields(call.config),
-            [prod(shape or ()) for shape in self.input_shapes],
+            sizes if weight_sizes is None else [*sizes[:3], *weight_sizes],
             {name: (self.saved_offsets[name], prod(s)) for name, s in self.saved_shapes.items()},
         )
         self._forward, self._backward = native.forward, native.backward

@@ -197,7 +197,7 @@ def test_opcheck(real_device, options):
     config, x = lstm.fused_config(), randn(5, 2, 3, device=real_device, dtype=torch.float32)
     weights = lstm.current_weights(config)
     call, ops = checks.describe(config, weights, x, None), torch.ops.lstm_ext
-    arguments = operators._flatten(call, Rows(), [x, None, None, *weights])
+    arguments = operators.flatten(call, Rows(), [x, None, None, *weights])
     torch.library.opcheck(ops.layers.default, (*arguments, "any release"))
     arguments[-1] = [t if t is None else t.detach() for t in arguments[-1]]
     torch.library.opcheck(ops.forward.default, (*arguments, True, False), test_utils=STRUCTURE)
