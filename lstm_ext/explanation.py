@@ -1,32 +1,126 @@
-"""Says which kernels a call would run, and why."""
+"""Says what each recurrent layer of a model runs, and why."""
 
+import copy
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from lstm_ext import dispatch
 from lstm_ext.backends import passes
 from lstm_ext.core import checks
-from lstm_ext.engines import routing, stack
+from lstm_ext.core.call import Call
+from lstm_ext.engines import routing, stack, watching
 from lstm_ext.modules.base import Fused
 
+_SERVED = nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell
+_RECURRENT_NAMES = {f"{kind}{cell}" for kind in ("LSTM", "GRU", "RNN") for cell in ("", "Cell")}
 
-def explain(
-    module: Fused,
-    input: Any,
-    hx: Any = None,
-    lengths: Tensor | None = None,
-    resets: Tensor | None = None,
+
+def explain(module: nn.Module, *inputs: Any, **options: Any) -> str:
+    """List each recurrent layer with what it runs in `module(*inputs, **options)`, and why.
+
+    A fused layer or cell is not run. Any other model is run once, and its buffers, its attributes
+    and the random number generators are then put back.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+    if isinstance(module, Fused) and type(module).forward.__module__.startswith("lstm_ext."):
+        return f"{_class_name(module)} {_foresee(module, *inputs, **options)}"
+    if isinstance(module, torch.jit.ScriptModule):  # whose attributes are out of reach
+        module = copy.deepcopy(module)
+    layers, heard = dict(module.named_modules()), _listen(module, inputs, options)
+    lines = [
+        f"{name}: " * bool(name) + f"{_class_name(layer)} {text}"
+        for name, layer in layers.items()
+        for text in heard.get(name) or _why_unheard(layer)
+    ]
+    lines += [f"A call on weights that no layer holds, {text}" for text in heard.get(None, [])]
+    return "\n".join(lines) or f"{_class_name(module)} has no recurrent layer."
+
+
+def _class_name(layer: nn.Module) -> str:
+    return getattr(layer, "original_name", type(layer).__name__)  # a ScriptModule has one
+
+
+def _foresee(
+    layer: Fused, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None
 ) -> str:
-    """Describe what `module(input, ...)` would run here and now, without running it."""
-    if not isinstance(module, Fused):
-        raise TypeError(f"module must be a fused layer or cell, got {type(module).__name__}")
-    config = module.fused_config()
-    weights = module.current_weights(config)
+    config = layer.fused_config()
+    weights = layer.current_weights(config)
     lengths, resets = checks.as_tensor("lengths", lengths), checks.as_tensor("resets", resets)
     call = checks.describe(config, weights, input, hx, lengths, resets)
-    route = routing.choose(call, stack.inputs_of(call, weights, input, hx))
-    lines = [f"{type(module).__name__} in {call.dtype} on {call.device} runs {route.description}."]
-    backend = passes.backend_for(call)
-    if backend and route is routing.KERNELS and call.batch:
+    return _describe(weights, call, routing.choose(call, stack.inputs_of(call, weights, input, hx)))
+
+
+def _describe(weights: Sequence[Tensor], call: Call | None, route: routing.Route) -> str:
+    subject = call or weights[0]
+    lines = [f"in {subject.dtype} on {subject.device} runs {route.description}."]
+    if call and call.batch and route is routing.KERNELS and (backend := passes.backend_for(call)):
         lines += backend.describe(call)
-    return "\n".join(lines)
+    return "\n  ".join(lines)
+
+
+def _listen(model: nn.Module, inputs: Any, options: Any) -> dict[str | None, list[str]]:
+    """The different things that were run, by the name of the layer that holds the weights."""
+    # Parametrized and pruned weights are made anew for each call, but seldom all of a layer's.
+    parameters = [(n, p) for n, m in model.named_modules() for p in m.parameters(recurse=False)]
+    heard: dict[str | None, dict[str, routing.Route]] = defaultdict(dict)
+
+    def hear(weights: Sequence[Tensor], call: Call | None, route: routing.Route) -> None:
+        given = set(map(id, weights))
+        holders = Counter(name for name, parameter in parameters if id(parameter) in given)
+        routes = heard[holders.most_common(1)[0][0] if holders else None]
+        # A fused layer that turns to torch's operator is heard there a second time.
+        if route is not routing.NOT_ENABLED or all(earlier.engine for earlier in routes.values()):
+            routes[_describe(weights, call, route)] = route
+
+    compiled = "torch._dynamo" in sys.modules
+    with (
+        _left_as_found(model),
+        torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+        dispatch.watched(),
+        watching.watch(hear),
+    ):
+        model(*inputs, **options)
+    return {name: list(routes) for name, routes in heard.items()}
+
+
+def _why_unheard(layer: nn.Module) -> list[str]:
+    if isinstance(layer, _SERVED):
+        return ["was not called, or called no recurrent operator."]
+    if isinstance(layer, (nn.RNNBase, nn.RNNCellBase)):
+        return ["runs torch's own operator, since lstm_ext has no kernel for this cell."]
+    if _class_name(layer) in _RECURRENT_NAMES and type(layer).__module__.startswith("torch."):
+        return ["called none of the operators that lstm_ext serves."]  # quantized or scripted
+    return []
+
+
+@contextmanager
+def _left_as_found(model: nn.Module) -> Iterator[None]:
+    modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    attributes = [dict(vars(module)) for module in modules]
+    buffers = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in modules
+        for name, buffer in module.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer)
+    ]
+    gpus = {parameter.get_device() for parameter in model.parameters() if parameter.is_cuda}
+    lazy = [isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in modules]
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        for module, saved, is_lazy in zip(modules, attributes, lazy, strict=True):
+            if not is_lazy:  # its first call completes it
+                vars(module).clear()
+                vars(module).update(saved)
+        for module, name, buffer, values in buffers:
+            if buffer.shape == values.shape:  # in place, since others may share its memory
+                buffer.data.copy_(values)
+            setattr(module, name, buffer)

@@ -1,6 +1,9 @@
 """fuse and unfuse."""
 
 import copy
+import io
+import pickle
+from abc import ABC, abstractmethod
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from lstm_ext import FusedLSTM, FusedLSTMCell, fuse, unfuse
 from tests.helpers import assert_same, loss_of, randn
+from tests.tools import counting_passes, torchscript
 
 
 class TheirOwn(nn.LSTM):
@@ -42,7 +46,8 @@ def test_fuse_changes_only_the_classes():
     parameters = list(model.parameters())
     assert fuse(model) is model
     assert isinstance(model.first, FusedLSTM)
-    assert [type(m) for m in (*model.rest, model.cell)] == [FusedLSTM, TheirOwn, FusedLSTMCell]
+    assert [type(m) for m in (model.rest[0], model.cell)] == [FusedLSTM, FusedLSTMCell]
+    assert isinstance(model.rest[1], TheirOwn) and isinstance(model.rest[1], FusedLSTM)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     x = randn(4, 3, 6)
     for module, optimizer in zip((model, stock), optimizers, strict=True):
@@ -81,3 +86,180 @@ def test_fuse_does_not_take_over_a_layers_own_attribute():
     with pytest.raises(ValueError, match=r"'1'.*reverse"):
         fuse(model)
     assert [type(layer) for layer in model] == [nn.LSTM, nn.LSTM]
+
+
+def subclass_of(stock):
+    """Its members are named like our options and methods."""
+
+    class Theirs(stock):
+        peephole = True
+
+        def __init__(self, size):
+            super().__init__(size, size, dtype=torch.float64)
+            self.reverse, self.recurrent_dropout, self.stock = True, 0.9, "MSFT"
+            self.layer_norm = nn.LayerNorm(size, dtype=torch.float64)
+            self.gates = nn.Linear(size, size, dtype=torch.float64)
+            self.states = nn.Parameter(torch.randn(size, dtype=torch.float64))
+
+        def forward(self, x, lengths=2.0):
+            return super().forward(self._run(x) * lengths)
+
+        def _run(self, x):
+            return self.layer_norm(self.gates(x.flip(0) if self.reverse else x)) + self.states
+
+    Theirs.__name__ = Theirs.__qualname__ = f"Their{stock.__name__}"
+    return Theirs
+
+
+TheirLSTM, TheirGRU, TheirLSTMCell, TheirGRUCell = map(
+    subclass_of, (nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell)
+)
+
+
+class Abstract(ABC, nn.RNNBase):
+    def forward(self, x):
+        return super().forward(x + self.offset())
+
+    @abstractmethod
+    def offset(self): ...
+
+
+class Diamond(Abstract, nn.LSTM):
+    def __init__(self, size):
+        super().__init__(size, size, proj_size=2, dtype=torch.float64)
+
+    def offset(self):
+        return 1
+
+
+class CallsTheOperator(nn.LSTM):
+    def __init__(self, size):
+        super().__init__(size, size, dtype=torch.float64)
+
+    def forward(self, x):
+        self._update_flat_weights()
+        h, weights = x.new_zeros(1, 1, self.hidden_size), [2 * w for w in self._flat_weights]
+        return torch._VF.lstm(x[:, None], (h, h), weights, True, 1, 0.0, True, False, False)
+
+
+class NamesItsBase(nn.GRUCell):
+    def __init__(self, size):
+        super().__init__(size, size, bias=False, dtype=torch.float64)
+
+    def forward(self, x):
+        return nn.GRUCell.forward(self, x)
+
+
+class OverridesAStep(nn.GRU):
+    def __init__(self, size):
+        super().__init__(size, size, dtype=torch.float64)
+
+    def forward(self, x):
+        return super().forward(nn.utils.rnn.pack_sequence([x, x[1:]]))
+
+    def permute_hidden(self, hx, permutation):
+        return -hx
+
+
+class WritesTheList(nn.LSTM):
+    def __init__(self, size):
+        super().__init__(size, size, dtype=torch.float64)
+
+    def forward(self, x):
+        self._update_flat_weights()
+        self._flat_weights[1] = 2 * self.weight_hh_l0
+        try:
+            return super().forward(x)
+        finally:
+            self._flat_weights[1] = self.weight_hh_l0
+
+
+SUBCLASSES = [TheirLSTM, TheirGRU, TheirLSTMCell, TheirGRUCell, Diamond]
+SUBCLASSES += [CallsTheOperator, NamesItsBase, OverridesAStep, WritesTheList]
+
+
+def assert_fused_like(layer, stock):
+    assert isinstance(layer, type(stock)) and repr(layer) == repr(stock)
+    assert type(layer).__name__ == type(stock).__name__
+    with counting_passes() as passes:
+        assert_same(layer, stock, randn(4, 6))
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("kind", SUBCLASSES)
+def test_subclasses_are_converted_copied_stored_and_restored(kind):
+    stock, file = kind(6), io.BytesIO()
+    layer = fuse(fuse(copy.deepcopy(stock)))
+    torch.save(layer, file)
+    file.seek(0)
+    stored = torch.load(file, weights_only=False), pickle.loads(pickle.dumps(layer, 0))
+    for fused in layer, copy.deepcopy(layer), copy.copy(layer), *stored:
+        assert type(fused) is type(layer) is not kind
+        assert_fused_like(fused, stock)
+    assert type(unfuse(layer)) is kind and vars(layer).keys() == vars(stock).keys()
+    assert_same(layer, stock, randn(4, 6))
+
+
+@pytest.mark.parametrize("kind", SUBCLASSES)
+def test_a_converted_subclass_constructs_and_resets_as_before(kind):
+    layers = []
+    for cls in type(fuse(kind(6))), kind:
+        torch.manual_seed(0)
+        layers.append(cls(6))
+        layers[-1].reset_parameters()
+    assert_fused_like(*layers)
+
+
+def test_a_subclass_keeps_its_own_members():
+    layer = fuse(TheirLSTM(6))
+    assert (layer.peephole, layer.reverse, layer.stock) == (True, True, "MSFT")
+    assert [type(m) for m in (layer.gates, layer.states)] == [nn.Linear, nn.Parameter]
+    assert not hasattr(layer, "save_memory")
+
+
+@pytest.mark.parametrize("kind", [Diamond, CallsTheOperator])
+def test_a_subclass_with_a_parametrization(kind):
+    stock = parametrizations.weight_norm(kind(6), "weight_hh_l0")
+    layer = fuse(parametrizations.weight_norm(kind(6), "weight_hh_l0"))
+    layer.load_state_dict(stock.state_dict())
+    with counting_passes() as passes:
+        assert_same(layer, stock, randn(4, 6))
+    assert len(passes) == 1
+    parametrize.remove_parametrizations(unfuse(layer), "weight_hh_l0")
+    assert type(layer) is kind
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [TheirLSTM, TheirGRUCell, CallsTheOperator])
+@pytest.mark.parametrize("how", ["compile", "export", "trace"])
+def test_subclasses_compile_and_export(kind, how):
+    stock, x = nn.Sequential(kind(6)), randn(4, 6)
+    convert = {
+        "compile": lambda model: torch.compile(model, backend="aot_eager"),
+        "export": lambda model: torch.export.export(model, (x,)).module(),
+        "trace": lambda model: torchscript().trace(model, x),
+    }[how]
+    with counting_passes() as passes:
+        assert_same(convert(fuse(copy.deepcopy(stock))), stock, x)
+    assert passes or how != "compile"
+
+
+class Initialized(nn.LSTM):
+    def reset_parameters(self):
+        for weight in self.parameters():
+            nn.init.normal_(weight)
+
+
+class InitializedCell(nn.GRUCell):
+    reset_parameters = Initialized.reset_parameters
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [Initialized, InitializedCell, NamesItsBase])
+def test_subclasses_script_if_they_did_before(kind):
+    stock, x = kind(6) if kind is NamesItsBase else kind(6, 6).double(), randn(4, 6)
+    try:
+        torchscript().script(stock)
+    except RuntimeError as error:
+        pytest.skip(f"torch cannot script it either: {error}")
+    assert_same(torchscript().script(fuse(copy.deepcopy(stock))), stock, x)

@@ -1,6 +1,7 @@
-"""fuse on other people's models. docs/development.md has the command that installs them."""
+"""fuse and enable on other people's code. docs/development.md says how to install it."""
 
 import copy
+import io
 import sys
 from unittest.mock import MagicMock
 
@@ -8,9 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from lstm_ext import FusedLSTM, FusedLSTMCell, fuse
+from lstm_ext import FusedLSTM, FusedLSTMCell, enable, explain, fuse
 from tests import pretrained
 from tests.helpers import assert_same, loss_of, randn
+from tests.tools import counting_passes, torchscript
 
 pytestmark = pytest.mark.third_party
 
@@ -124,3 +126,105 @@ def test_silero_weights():
         return state
 
     assert_same_results(stock, stream)
+
+
+@pytest.mark.parametrize("cell_type", ["LSTM", "GRU"])
+def test_deepar(cell_type):
+    """pytorch-forecasting subclasses torch's layers, and has a `lengths` argument of its own."""
+    import pandas
+    from pytorch_forecasting import DeepAR, TimeSeriesDataSet
+
+    series = [(str(g), t, float(torch.randn(()))) for g in range(4) for t in range(30 + g)]
+    data = TimeSeriesDataSet(
+        pandas.DataFrame(series, columns=["group", "time", "value"]),
+        time_idx="time",
+        target="value",
+        group_ids=["group"],
+        min_encoder_length=5,
+        max_encoder_length=20,
+        max_prediction_length=6,
+        time_varying_unknown_reals=["value"],
+    )
+    batch, _ = next(iter(data.to_dataloader(batch_size=16)))
+    model = DeepAR.from_dataset(data, cell_type=cell_type, hidden_size=24, rnn_layers=2)
+
+    def step(model):
+        torch.manual_seed(1)
+        prediction = model(batch).prediction
+        return prediction, torch.autograd.grad(prediction.square().mean(), model.rnn.parameters())
+
+    expected, fused = step(model), fuse(copy.deepcopy(model))
+    assert "runs torch's own operator" in explain(model, batch)
+    assert isinstance(fused.rnn, type(model.rnn)) and "fused kernels" in explain(fused, batch)
+    torch.testing.assert_close(step(fused), expected)
+    with enable(), counting_passes() as passes:
+        torch.testing.assert_close(step(model), expected)
+    assert len(passes) == 2  # the encoder and the decoder
+
+
+def test_silero_vads_torchscript_model():
+    stored = pretrained.read("silero", "silero_vad/data/silero_vad.jit")
+    time = torch.arange(40 * 512) / 16000
+    vowel = sum((2 * torch.pi * 120 * n * time).sin() / n for n in range(1, 30))
+    audio = 0.1 * vowel * (2 * torch.pi * 3 * time).sin().relu() + 0.001 * torch.randn_like(time)
+
+    def probabilities():
+        model = torchscript().load(io.BytesIO(stored))
+        return torch.cat([model(chunk[None], 16000) for chunk in audio.split(512)])
+
+    expected = probabilities()
+    with enable(), counting_passes() as passes:
+        torch.testing.assert_close(probabilities(), expected)
+    assert len(passes) == 40 and expected.max() > 10 * expected.min()
+
+
+def test_opacus():
+    """It replaces each layer that is exactly an nn.LSTM with a class of its own."""
+    from opacus import GradSampleModule
+    from opacus.validators import ModuleValidator
+
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(5, 6, batch_first=True), nn.Linear(6, 2)
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0][:, -1])
+
+    model, x = Classifier(), torch.randn(4, 7, 5)
+    with enable():
+        private = GradSampleModule(ModuleValidator.fix(model), loss_reduction="sum")
+        private(x).sum().backward()
+        with counting_passes() as passes:
+            model(x).sum().backward()
+    assert passes
+    torch.testing.assert_close(
+        [parameter.grad_sample.sum(0) for parameter in private.parameters()],
+        [parameter.grad for parameter in model.parameters()],
+    )
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_ptflops(kind):
+    from ptflops import get_model_complexity_info
+
+    def count():
+        model = nn.Sequential(kind(30, 40, 2))
+        options = {"as_strings": False, "print_per_layer_stat": False, "backend": "pytorch"}
+        return get_model_complexity_info(model, (20, 30), **options)
+
+    operations, parameters = count()
+    with enable(), counting_passes() as passes:
+        assert count() == (operations, parameters)
+    assert passes and operations > 20 * parameters
+
+
+def test_scripting_after_accelerate_and_tensordict_replace_the_parameters():
+    from accelerate.utils import set_module_tensor_to_device
+    from tensordict import TensorDict
+
+    lstm, other, x = FusedLSTM(5, 6), FusedLSTM(5, 6), torch.randn(4, 3, 5)
+    set_module_tensor_to_device(lstm, "weight_hh_l0", "cpu", torch.randn(24, 6))
+    torch.testing.assert_close(torchscript().script(lstm)(x), lstm(x))
+    TensorDict.from_module(other).to_module(lstm)
+    torch.testing.assert_close(torchscript().script(lstm)(x), other(x))

@@ -62,7 +62,7 @@ def describe(
         lines = steps * batch
     if steps == 0:
         raise RuntimeError("input must have a sequence length larger than 0")
-    if not torch.compiler.is_compiling() and steps > MOST_STEPS:
+    if not torch_private.is_compiling() and steps > MOST_STEPS:
         raise RuntimeError("input has more than 2^30 steps")
     if x.shape[-1] != config.input_size:
         raise RuntimeError(
@@ -179,7 +179,7 @@ def _packed_batch(input: PackedSequence) -> int:
         raise RuntimeError(f"input.data must have 2 dimensions, got {data.dim()}")
     if sizes.dim() != 1 or sizes.dtype != torch.int64 or not sizes.is_cpu or sizes.shape[0] == 0:
         raise RuntimeError("input.batch_sizes must be a non-empty 1D int64 tensor on the CPU")
-    traced = torch.compiler.is_compiling()
+    traced = torch_private.is_compiling()
     batch = order.shape[0] if traced and order is not None else int(sizes[0])
     for name, indices in ("input.sorted_indices", order), ("input.unsorted_indices", inverse):
         if indices is not None:

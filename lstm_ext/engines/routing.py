@@ -9,7 +9,7 @@ from lstm_ext.backends import passes
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call, Engine
 from lstm_ext.core.config import Config, extensions
-from lstm_ext.engines import compiled, eager, fallback
+from lstm_ext.engines import compiled, eager, fallback, watching
 from lstm_ext.engines.autograd import PLAIN_TYPES
 
 
@@ -30,13 +30,15 @@ INTERCEPTED = Route(None, "torch's own operator, which a tensor subclass or disp
 INTERCEPTED_EXTENDED = Route(
     fallback.run, "the reference, which a tensor subclass or dispatch mode can see"
 )
+NOT_ENABLED = Route(None, "torch's own operator, since it is not fused and enable() is off")
+DECLINED = Route(None, "torch's own operator, since the kernels do not take such a call")
 
 
 def is_plain_eager() -> bool:
     """Whether nothing but a call's own arguments can decide its route and its dtype."""
     return not (
         torch.compiler.is_dynamo_compiling()
-        or torch_private.is_exporting()
+        or watching.watchers
         or torch_private.is_tracing()
         or torch_private.in_transform()
         or torch_private.in_dispatch_mode()
@@ -69,9 +71,14 @@ def _is_extended(call: Call) -> bool:
     return bool(extensions(call.config)) or call.has_lengths or call.has_resets
 
 
-def refuse_extensions(fate: str, config: Config, lengths: Any = None, resets: Any = None) -> None:
+def in_use(config: Config, lengths: Any = None, resets: Any = None) -> list[str]:
+    """The options and arguments that torch's layers lack."""
     arguments = ["lengths"] * (lengths is not None) + ["resets"] * (resets is not None)
-    if names := extensions(config) + arguments:
+    return extensions(config) + arguments
+
+
+def refuse_extensions(fate: str, config: Config, lengths: Any = None, resets: Any = None) -> None:
+    if names := in_use(config, lengths, resets):
         stock = "nn.GRU" if config.is_gru else "nn.LSTM"
         raise NotImplementedError(
             f"a layer that uses {', '.join(names)} cannot be {fate}: {stock} has no such option"

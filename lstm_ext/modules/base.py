@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from lstm_ext.core import checks, torch_private
 from lstm_ext.core.config import Config, weight_fields, weight_shapes
 from lstm_ext.engines import routing, stack
+from lstm_ext.modules import symbolic
 
 GRU_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
 LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **GRU_OPTIONS}
@@ -30,8 +31,9 @@ class Fused(nn.Module):
     forget_gate: bool
     layer_norm: bool
     recurrent_dropout: float
+    _frozen_weights = None
     save_memory: bool
-    __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock"]
+    __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock", "_flat_weights"]
 
     def fused_config(self) -> Config:
         """The sizes and options as they stand now."""
@@ -73,40 +75,39 @@ class Fused(nn.Module):
         )
         return ", ".join([super().extra_repr(), *(f"{n}={getattr(self, n)}" for n in changed)])
 
-    @property
-    def stock(self) -> nn.Module:
-        """A torch module that shares this one's parameters, without its forward hooks."""
-        twin = self.stock_class.__new__(self.stock_class)
-        vars(twin).update({k: v for k, v in vars(self).items() if k not in self.extra_options})
-        torch_private.drop_forward_hooks(twin)
-        return twin
+    stock = property(symbolic.stock_twin)
 
     def refuse_extensions(self, fate: str, lengths: Any = None, resets: Any = None) -> None:
-        """Raise if torch's class could not stand in for this layer, in training or out of it."""
-        config = self.fused_config()._replace(recurrent_dropout=self.recurrent_dropout)
-        routing.refuse_extensions(fate, config, lengths, resets)
+        """Raise if torch's class could not stand in for this layer in its present mode."""
+        routing.refuse_extensions(fate, self.fused_config(), lengths, resets)
 
     def __prepare_scriptable__(self) -> "Fused":
         self.refuse_extensions("scripted")
         return self
 
-    def _run(self, input: Any, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
-        if isinstance(input, Proxy):
-            return self._trace_with_fx(input, hx, lengths, resets)
+    def _refuse_when_scripted(self, lengths: Tensor | None, resets: Tensor | None) -> None:
+        if lengths is not None or resets is not None:
+            raise RuntimeError("a layer that uses lengths or resets cannot be scripted")
+        if self.fused_config().recurrent_dropout > 0:
+            raise RuntimeError("a scripted layer that uses recurrent_dropout cannot be trained")
+
+    def _run_fused(self, input: Any, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
         config = self.fused_config()
-        return stack.run(config, self.current_weights(config), input, hx, lengths, resets)
+        if isinstance(input, Proxy):
+            self.refuse_extensions("traced with torch.fx", lengths, resets)
+            return symbolic.record_call(self, input, hx)
+        if torch.jit.is_tracing():
+            self._flatten_for_cudnn()
+        weights = self.current_weights(config)
+        return stack.run(
+            config, weights, input, hx, lengths, resets, self._frozen_weights, self.training
+        )
 
-    def _trace_with_fx(self, input: Proxy, hx: Any, lengths: Any, resets: Any) -> Any:
-        """Record a call to the stock module, a leaf to torch.fx. The hooks are traced."""
-        self.refuse_extensions("traced with torch.fx", lengths, resets)
-        if any(isinstance(value, Proxy) for value in vars(self).values()):
-            raise NotImplementedError("a hook sets this layer's weights: unfuse it for torch.fx")
-        tracer: Any = input.tracer
-        target = f"{tracer.path_of_module(self)}.stock".lstrip(".")
-        return tracer.create_proxy("call_module", target, (input, hx), {})
+    def _flatten_for_cudnn(self) -> None:
+        """Lay the weights out as torch's operator wants them, before an artefact takes them."""
 
 
-class FusedLayers(Fused, torch_private.ScriptableLayers):
+class FusedLayers(Fused, torch_private.FreshFlatWeights):
     def _set_options(self, device: Any, dtype: Any, **options: Any) -> None:
         super()._set_options(device, dtype, **options)
         torch_private.set_weight_names(self, list(weight_shapes(self.fused_config())))
@@ -117,9 +118,16 @@ class FusedLayers(Fused, torch_private.ScriptableLayers):
     def flatten_parameters(self) -> None:
         """Do nothing: the kernels read each parameter where it lies."""
 
-    def _refuse_scripted_rows(self, lengths: Tensor | None, resets: Tensor | None) -> None:
-        if lengths is not None or resets is not None:
-            raise RuntimeError("a layer that uses lengths or resets cannot be scripted")
+    def _flatten_for_cudnn(self) -> None:
+        if not routing.in_use(self.fused_config()):
+            with torch_private.tracing_paused():
+                nn.RNNBase.flatten_parameters(self)
+
+    def __prepare_scriptable__(self) -> Fused:
+        super().__prepare_scriptable__()
+        self._flatten_for_cudnn()
+        self.store_weights_for_script()
+        return self
 
 
 class FusedCell(Fused):

@@ -81,14 +81,14 @@ class FusedGRU(FusedLayers, nn.GRU):
     def forward(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> Any:
         """Return `output, h_n`, as nn.GRU does. `lengths` and `resets` are FusedLSTM's."""
         if torch.jit.is_scripting():
-            self._refuse_scripted_rows(lengths, resets)
+            self._refuse_when_scripted(lengths, resets)
             config, weights = self.fused_config(), self.scripted_weights()
             if isinstance(input, PackedSequence):
                 return stock.packed_gru(config, weights, input, hx, self.training)
             else:
                 return stock.dense_gru(config, weights, input, hx, self.training)
         else:
-            return self._run(input, hx, lengths, resets)
+            return self._run_fused(input, hx, lengths, resets)
 
     def states(
         self,
@@ -139,11 +139,12 @@ class FusedGRUCell(FusedCell, nn.GRUCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """Return the next h, as nn.GRUCell does."""
         if torch.jit.is_scripting():
+            self._refuse_when_scripted(None, None)
             return stock.gru_cell(
                 input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
             )
         else:
-            return self._run(input, hx)
+            return self._run_fused(input, hx)
 
 
 torch_private.let_dynamo_trace(FusedGRU)

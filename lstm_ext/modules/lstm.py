@@ -105,14 +105,14 @@ class FusedLSTM(FusedLayers, nn.LSTM):
                 state before that step.
         """
         if torch.jit.is_scripting():
-            self._refuse_scripted_rows(lengths, resets)
+            self._refuse_when_scripted(lengths, resets)
             config, weights = self.fused_config(), self.scripted_weights()
             if isinstance(input, PackedSequence):
                 return stock.packed_lstm(config, weights, input, hx, self.training)
             else:
                 return stock.dense_lstm(config, weights, input, hx, self.training)
         else:
-            return self._run(input, hx, lengths, resets)
+            return self._run_fused(input, hx, lengths, resets)
 
     def states(
         self,
@@ -184,11 +184,12 @@ class FusedLSTMCell(FusedCell, nn.LSTMCell):
     ) -> tuple[Tensor, Tensor]:
         """Return the next `(h, c)`, as nn.LSTMCell does."""
         if torch.jit.is_scripting():
+            self._refuse_when_scripted(None, None)
             return stock.lstm_cell(
                 input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
             )
         else:
-            return self._run(input, hx)
+            return self._run_fused(input, hx)
 
 
 torch_private.let_dynamo_trace(FusedLSTM)

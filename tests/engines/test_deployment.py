@@ -1,20 +1,21 @@
 """Exported artefacts give the same results and run without this package."""
 
-import io
+import copy
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
 from torch.ao.quantization import quantize_dynamic
-from torch.nn.utils import prune
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from lstm_ext import FusedLSTM, FusedLSTMCell, fuse, unfuse
-from tests.helpers import assert_same, tensors_in
+from lstm_ext import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell, fuse, unfuse
+from tests.helpers import assert_same
+from tests.tools import Holding, counting_passes, to_onnx, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -40,27 +41,8 @@ class Packing(nn.Module):
         return pad_packed_sequence(y, True)[0]
 
 
-def torchscript():
-    return (
-        torch.jit if hasattr(torch.jit, "script") else pytest.skip("this torch has no TorchScript")
-    )
-
-
 def export(model, x):
     return torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("steps")},))
-
-
-def to_onnx(model, x, dynamo):
-    if dynamo:
-        return torch.onnx.export(
-            model, (x,), dynamic_shapes=({1: "steps"},), verbose=False
-        ).model_proto
-    torchscript()
-    file = io.BytesIO()
-    torch.onnx.export(
-        model, (x,), file, dynamo=False, input_names=["x"], dynamic_axes={"x": {1: "steps"}}
-    )
-    return onnx.load_from_string(file.getvalue())
 
 
 CONVERTERS = {
@@ -69,8 +51,8 @@ CONVERTERS = {
     "trace": lambda model, x: torchscript().trace(model, x),
     "script": lambda model, x: torchscript().script(model),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "onnx": lambda model, x: to_onnx(model, x, True),
-    "legacy onnx": lambda model, x: to_onnx(model, x, False),
+    "onnx": lambda model, x: to_onnx(model, x, dynamo=True),
+    "legacy onnx": lambda model, x: to_onnx(model, x, dynamo=False),
     "quantize": lambda model, x: quantize_dynamic(model, {FusedLSTM}),
 }
 
@@ -121,33 +103,26 @@ def test_torchscript_with_packed_input(convert):
     assert_same(convert(model), model, torch.randn(2, 5, 3), torch.tensor([2, 5]))
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_onnx_has_one_lstm_node_for_each_layer(dynamo):
-    class LayersOnly(Model):
-        def forward(self, x):
-            return self.lstm(x)
-
-    model, longer = LayersOnly(bidirectional=True).eval(), torch.randn(2, 9, 3)
-    proto = to_onnx(model, torch.randn(2, 5, 3), dynamo)
-    assert [node.op_type for node in proto.graph.node].count("LSTM") == 2
-    found = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": longer.numpy()})
-    torch.testing.assert_close([torch.from_numpy(t) for t in found], tensors_in(model(longer)))
-
-
-@pytest.mark.parametrize("name", CONVERTERS)
+@pytest.mark.parametrize("name", [name for name in CONVERTERS if "onnx" not in name])
 @pytest.mark.parametrize(
     "option",
-    [{"reverse": True}, {"peephole": True}, {"forget_gate": False}, {"recurrent_dropout": 0.5}],
+    [
+        {"reverse": True},
+        {"peephole": True},
+        {"forget_gate": False},
+        {"layer_norm": True},
+        {"recurrent_dropout": 0.5},
+    ],
     ids=str,
 )
 def test_options_are_refused_by_name(name, option):
-    if "recurrent_dropout" in option and name == "legacy onnx":
+    if "recurrent_dropout" in option and name == "quantize":
         pytest.skip("this converter switches to eval mode, where the option does nothing")
     with pytest.raises(Exception, match=next(iter(option))):
         CONVERTERS[name](Model(**option), torch.randn(2, 5, 3))
 
 
-@pytest.mark.parametrize("name", ["export", "trace", "script", "fx", "legacy onnx"])
+@pytest.mark.parametrize("name", ["export", "trace", "script", "fx"])
 def test_lengths_are_refused_by_name(name):
     class WithLengths(Model):
         def forward(self, x):
@@ -158,9 +133,117 @@ def test_lengths_are_refused_by_name(name):
         CONVERTERS[name](WithLengths(), x)(x)
 
 
-def test_scripting_in_eval_mode_refuses_recurrent_dropout():
-    with pytest.raises(NotImplementedError, match="recurrent_dropout"):
-        torchscript().script(Model(recurrent_dropout=0.5).eval())
+@pytest.mark.parametrize("name", [name for name in CONVERTERS if "onnx" not in name])
+def test_recurrent_dropout_blocks_nothing_in_eval_mode(name):
+    model, x = Model(recurrent_dropout=0.5).eval(), torch.randn(2, 5, 3)
+    model.cell.recurrent_dropout = 0.5
+    artefact = CONVERTERS[name](model, x)
+    artefact = artefact.module() if "export" in name else artefact
+    torch.testing.assert_close(
+        artefact(x), model(x), rtol=0, atol=0.05 if name == "quantize" else 1e-6
+    )
+
+
+@pytest.mark.parametrize("kind", [FusedLSTM, FusedLSTMCell, FusedGRU, FusedGRUCell])
+def test_a_scripted_layer_does_not_train_without_its_recurrent_dropout(kind):
+    scripted = torchscript().script(Holding(kind(3, 4, recurrent_dropout=0.5)).eval())
+    with pytest.raises(torch.jit.Error, match="recurrent_dropout"):
+        scripted.train()(torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("name", ["export", "trace", "script", "fx"])
+def test_state_dicts_keep_their_keys(name):
+    model, x = nn.Sequential(Model()), torch.randn(2, 5, 3)
+    artefact = CONVERTERS[name](model, x)
+    artefact = artefact.module() if name == "export" else artefact
+    assert artefact.state_dict().keys() == model.state_dict().keys()
+    other = nn.Sequential(Model())
+    artefact.load_state_dict(other.state_dict())
+    torch.testing.assert_close(artefact(x), other(x))
+    assert type(model[0].lstm) is FusedLSTM
+
+
+def test_fx_with_a_tracer_of_ones_own_and_with_a_cell_as_the_root():
+    model, x = Model(), torch.randn(2, 5, 3)
+    traced = copy.deepcopy(torch.fx.GraphModule(model, torch.fx.Tracer().trace(model)))
+    assert (type(traced.lstm), type(traced.cell)) == (nn.LSTM, nn.LSTMCell)
+    assert_same(traced, model, x)
+    assert_same(torch.fx.symbolic_trace(model.cell), model.cell, torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("name", ["script", "fx", "unfuse"])
+def test_replaced_parameters_are_not_stale(name):
+    model, x = unfuse(Model()), torch.randn(2, 5, 3)
+    zeros = {key: torch.zeros_like(value) for key, value in model.named_parameters()}
+    torch.func.functional_call(model, zeros, x)
+    convert = CONVERTERS.get(name, lambda model, _: unfuse(model))
+    for _ in range(2):
+        # As accelerate's loader and tensordict replace one.
+        fuse(model).lstm._parameters["weight_hh_l0"] = nn.Parameter(torch.randn(16, 4))
+        expected = model(x)
+        torch.testing.assert_close(convert(model, x)(x), expected)
+
+
+@pytest.mark.parametrize("normalize", [nn.utils.weight_norm, parametrizations.weight_norm])
+def test_a_moved_layer_with_weight_norm_can_be_copied(normalize):
+    lstm, x = normalize(FusedLSTM(3, 4), "weight_hh_l0").double(), torch.randn(5, 2, 3).double()
+    with torch.no_grad():
+        expected = lstm(x)
+    torch.testing.assert_close(copy.deepcopy(lstm)(x), expected)
+
+
+@pytest.mark.parametrize("name", ["trace", "script", "fx"])
+def test_weights_are_flattened_for_cudnn_before_an_artefact_takes_them(name, monkeypatch):
+    model, flattened = Model(), []
+    monkeypatch.setattr(
+        nn.RNNBase, "flatten_parameters", lambda m: flattened.append(m.weight_ih_l0)
+    )
+    CONVERTERS[name](model, torch.randn(2, 5, 3))
+    assert flattened and all(weight is model.lstm.weight_ih_l0 for weight in flattened)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["trace", "script", "fx"])
+def test_artefacts_pass_the_trace_check_and_do_not_warn(name, training, real_device):
+    model, x = Model().to(real_device).train(training), torch.randn(2, 5, 3, device=real_device)
+    artefact = CONVERTERS[name](model, x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        torch.testing.assert_close(artefact(x), model(x), rtol=0, atol=2e-3)
+
+
+def test_off_the_cpu_a_trace_records_the_modules_mode_and_not_the_grad_mode():
+    def recorded(training, gradients):
+        lstm = FusedLSTM(3, 4, device="meta").train(training)
+        with torch.set_grad_enabled(gradients):
+            traced = torchscript().trace(
+                lstm, torch.empty(5, 2, 3, device="meta"), check_trace=False
+            )
+        return list(traced.graph.findNode("aten::lstm").inputs())[6].toIValue()
+
+    for training in False, True:
+        assert recorded(training, False) == recorded(training, True) == training
+
+
+@pytest.mark.parametrize("name", ["export", "onnx", "legacy onnx"])
+def test_an_export_leaves_other_threads_alone(name):
+    lstm, x, results = FusedLSTM(3, 4), torch.randn(5, 2, 3), []
+    malformed = PackedSequence(x[0], torch.tensor([2, 2]))
+    expected = lstm(x, lengths=torch.tensor([5, 2]))
+
+    def meanwhile():
+        with pytest.raises(RuntimeError, match="batch_sizes"):
+            lstm(malformed)
+        with counting_passes() as passes:
+            results.append((lstm(x, lengths=torch.tensor([5, 2])), len(passes)))
+
+    class Pausing(Model):
+        def forward(self, x):
+            ThreadPoolExecutor(1).submit(meanwhile).result()
+            return self.lstm(x)[0]
+
+    CONVERTERS[name](Pausing().eval(), torch.randn(2, 5, 3))
+    torch.testing.assert_close(results[0], (expected, 1))
 
 
 def test_fx_applies_hooks_once():

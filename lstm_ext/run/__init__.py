@@ -1,0 +1,1 @@
+"""python -m lstm_ext.run: runs a program under `enable()`."""

@@ -1,0 +1,113 @@
+"""Both ONNX exporters give standard nodes, which ONNX Runtime runs at other sizes."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+from lstm_ext import FusedGRU, FusedLSTM, FusedLSTMCell
+from tests.helpers import tensors_in
+from tests.tools import to_onnx
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+    pytest.mark.filterwarnings("ignore::UserWarning", "error::torch.jit.TracerWarning"),
+    pytest.mark.parametrize("dynamo", [False, True], ids=["legacy", "dynamo"]),
+]
+
+
+class Calling(nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+        for name, weight in layer.named_parameters():
+            if "weight_ph" in name:
+                nn.init.normal_(weight)
+        self.eval()
+
+    def forward(self, x, lengths):
+        return tuple(tensors_in(self.call(self.layer, x, lengths)))
+
+
+def plainly(layer, x, lengths):
+    return layer(x)
+
+
+def with_lengths(layer, x, lengths):
+    return layer(x, lengths=lengths)
+
+
+def with_state(layer, x, lengths):
+    """A state that differs by layer, row and unit."""
+    count = layer.num_layers * (1 + layer.bidirectional)
+    h = torch.stack([(x[:, 0, :1] * torch.arange(1, 5) + k).sin() for k in range(count)])
+    return layer(x, h if isinstance(layer, nn.GRU) else (h, 2 * h.cos()), lengths)
+
+
+EVERY_OPTION = {"peephole": True, "forget_gate": False, "recurrent_dropout": 0.5}
+CASES = {
+    "plain": (
+        FusedLSTM,
+        {"num_layers": 2, "bidirectional": True, "recurrent_dropout": 0.5},
+        plainly,
+    ),
+    "plain gru": (FusedGRU, {"num_layers": 2}, plainly),
+    "lengths": (FusedLSTM, {"num_layers": 2, "bidirectional": True, "dropout": 0.5}, with_lengths),
+    "reverse": (FusedLSTM, {"reverse": True, "bias": False}, plainly),
+    "peephole": (FusedLSTM, {"peephole": True, "bidirectional": True}, with_state),
+    "every option": (FusedLSTM, {"num_layers": 2, "reverse": True, **EVERY_OPTION}, with_state),
+    "gru": (FusedGRU, {"num_layers": 2, "bidirectional": True}, with_state),
+    "reverse gru": (FusedGRU, {"reverse": True, "bias": False}, with_lengths),
+    "unbatched": (FusedLSTM, {"peephole": True}, lambda m, x, n: m(x[0], lengths=n[0])),
+    "time-major": (FusedGRU, {"batch_first": False}, lambda m, x, n: m(x.transpose(0, 1), None, n)),
+    "cell": (FusedLSTMCell, EVERY_OPTION, lambda m, x, n: m(x[:, 1], m(x[:, 0]))),
+}
+
+
+def exported(model, dynamo):
+    axes = {0: "batch", 1: "steps"}, {0: "batch"}
+    return to_onnx(model, torch.randn(2, 5, 3), torch.tensor([5, 3]), dynamo=dynamo, axes=axes)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_node_for_each_layer(name, dynamo):
+    kind, options, call = CASES[name]
+    layer = kind(3, 4, **({} if name == "cell" else {"batch_first": True}) | options)
+    model = Calling(layer, call)
+    proto = exported(model, dynamo)
+    onnx.checker.check_model(proto, full_check=True)
+    kinds = [node.op_type for node in proto.graph.node]
+    assert kinds.count("GRU" if kind is FusedGRU else "LSTM") == getattr(layer, "num_layers", 2)
+    assert not {"Loop", "Scan", "If"} & set(kinds) and not any(n.domain for n in proto.graph.node)
+
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    x, lengths = torch.randn(4, 30, 3), torch.tensor([7, 0, 29, 1])
+    feed = {"input0": x.numpy(), "input1": lengths.numpy()}
+    found = session.run(None, {input.name: feed[input.name] for input in session.get_inputs()})
+    torch.testing.assert_close([torch.from_numpy(t) for t in found], list(model(x, lengths)))
+
+
+@pytest.mark.parametrize(
+    ("options", "call", "message"),
+    [
+        ({"layer_norm": True}, plainly, "uses layer_norm"),
+        ({"proj_size": 2}, with_lengths, "uses proj_size"),
+        ({}, lambda m, x, n: m(x, resets=x[..., 0] > 0), "uses resets"),
+        ({}, lambda m, x, n: m(x, lengths=n.float()), "integer dtype"),
+    ],
+    ids=["layer_norm", "proj_size", "resets", "float lengths"],
+)
+def test_what_onnx_lacks_is_refused_by_name(options, call, message, dynamo):
+    with pytest.raises(Exception, match=message):
+        exported(Calling(FusedLSTM(3, 4, batch_first=True, **options), call), dynamo)
+
+
+def test_options_on_packed_input_point_to_lengths(dynamo):
+    if dynamo:
+        pytest.skip("this exporter takes no packed input at all")
+    packed = pack_sequence([torch.randn(4, 3)])
+    model = Calling(FusedLSTM(3, 4, peephole=True), lambda layer, *_: layer(packed))
+    with pytest.raises(Exception, match=r"peephole.*lengths"):
+        exported(model, dynamo)
