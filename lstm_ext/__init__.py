@@ -6,6 +6,7 @@ import torch  # noqa: F401
 from lstm_ext import functional, reference
 from lstm_ext.convert import fuse, unfuse
 from lstm_ext.core.version import __version__
+from lstm_ext.dispatch import disable, enable
 from lstm_ext.explanation import explain
 from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
 from lstm_ext.reference import Gates
@@ -17,6 +18,8 @@ __all__ = [
     "FusedLSTMCell",
     "Gates",
     "__version__",
+    "disable",
+    "enable",
     "explain",
     "functional",
     "fuse",
