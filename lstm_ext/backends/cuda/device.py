@@ -27,6 +27,10 @@ class Device:
         self._loaded: dict[Kernel, _native.Recurrence] = {}
         self.recurrence = lru_cache(maxsize=4096)(self._recurrence)
 
+    def forget_choices(self) -> None:
+        """Ask the planner again at the next call."""
+        self.recurrence.cache_clear()
+
     def support(self, dtype: Dtype) -> _native.Support:
         with self._lock:
             if dtype not in self._support:
