@@ -219,8 +219,8 @@ def length_values(lengths: Tensor, steps: int, readable: bool) -> None:
         lengths.new_empty(steps + 1).index_select(0, lengths)
     elif not (readable and lengths.is_cpu):
         torch_private.assert_on_device((lengths.clamp(0, steps) == lengths).all(), message)
-    elif lengths.numel():
-        shortest, longest = map(int, lengths.aminmax())
+    elif values := lengths.tolist():
+        shortest, longest = min(values), max(values)
         if shortest < 0 or longest > steps:
             raise ValueError(f"{message} ({steps}), got values from {shortest} to {longest}")
 

@@ -11,19 +11,23 @@ from lstm_ext.core.call import Call, Rows
 from lstm_ext.core.config import directions, output_size
 
 
+def has_rows(call: Call) -> bool:
+    return call.packed or call.has_lengths or call.has_resets or call.config.recurrent_dropout > 0
+
+
 def rows_of(
     call: Call, input: Any, lengths: Tensor | None, resets: Tensor | None, readable: bool
 ) -> Rows:
     """`readable` says that the tensors have values, which tracing's do not."""
     config = call.config
-    if not (call.packed or call.has_lengths or call.has_resets or config.recurrent_dropout > 0):
+    if not has_rows(call):
         return NO_ROWS
     batch_sizes = order = keep = None
     if call.packed:
         batch_sizes, order = input.batch_sizes.contiguous(), input.sorted_indices
-        order = None if order is None else _move(order.to(torch.int64), call).contiguous()
+        order = None if order is None else _move(_as_int64(order), call).contiguous()
     if lengths is not None:
-        lengths = lengths.reshape(call.batch).to(torch.int64)
+        lengths = _as_int64(lengths if call.batched else lengths[None])
         checks.length_values(lengths, call.steps, readable)
         lengths = _move(lengths, call).contiguous()
     if resets is not None:
@@ -53,12 +57,18 @@ def _time_major_flags(call: Call, resets: Tensor, readable: bool) -> Tensor:
     if resets.dtype != torch.bool:
         numbers, resets = resets, resets != 0
         checks.reset_values(numbers, resets, readable)
-    if call.batch_first:
-        return resets.reshape(call.batch, call.steps).t()
-    return resets.reshape(call.steps, call.batch)
+    if resets.dim() != 2:  # unbatched, or with a last axis of 1
+        resets = resets[:, None] if resets.dim() == 1 else resets[..., 0]
+    return resets.t() if call.batch_first else resets
+
+
+def _as_int64(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.int64 else tensor.long()
 
 
 def _move(tensor: Tensor, call: Call) -> Tensor:
+    if tensor.device == call.device:
+        return tensor
     # An asynchronous copy reads pinned memory later, when the caller may have reused it.
     if tensor.is_cpu and call.device.type != "cpu":
         return tensor.clone().to(call.device, non_blocking=True)

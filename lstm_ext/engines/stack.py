@@ -41,17 +41,21 @@ def run(
         kernels_only: Return None instead of running anything but the eager kernels.
     """
     key = None
-    inputs: Sequence[Any]
-    if lengths is None and resets is None and frozen is None and routing.is_plain_eager():
-        key = config, _native.signature(input, hx, weights)
+    if frozen is None and routing.is_plain_eager():
+        key = config, _native.signature(input, hx, weights, lengths, resets)
         if passes := repeated.get(key):
-            inputs = input, *states_of(config, hx), *weights
-            return results(config, passes.run(NO_ROWS, inputs))
+            rows = NO_ROWS
+            if passes.has_rows:
+                rows = rows_of(passes.call, input, lengths, resets, True)
+                rows = with_dropout_between_layers(passes.call, rows)
+            return results(config, passes.run(rows, (input, *states_of(config, hx), *weights)))
 
     # A trace would record the checks, with a warning for each.
     if torch.jit.is_tracing():
         arguments = config, weights, input, hx, lengths, resets, training
         return None if kernels_only else handover.to_exporter(*arguments)
+    if isinstance(lengths, (list, tuple)) or isinstance(resets, (list, tuple)):
+        key = None
     lengths, resets = checks.as_tensor("lengths", lengths), checks.as_tensor("resets", resets)
     call = checks.describe(config, weights, input, hx, lengths, resets)
     inputs = inputs_of(call, weights, input, hx)
@@ -77,7 +81,7 @@ def run(
         outputs = route.engine(call, rows, x, h0, c0, weights)
     else:
         outputs = eager.run(call, rows, x, h0, c0, weights)
-        if key and key[1] and rows is NO_ROWS:
+        if key and key[1]:
             if len(repeated) >= _MOST_REPEATED:
                 repeated.clear()
             repeated[key] = eager.passes_for(call)
@@ -103,12 +107,10 @@ def cast(call: Call, inputs: Sequence[Any]) -> Sequence[Any]:
 
 
 def _repack(input: PackedSequence, outputs: Outputs) -> Any:
-    y, *states = outputs
-    if input.sorted_indices is None and input.unsorted_indices is not None:  # built by hand
-        states = [t if t is None else t.index_select(1, input.unsorted_indices) for t in states]
-    return PackedSequence(
-        y, input.batch_sizes, input.sorted_indices, input.unsorted_indices
-    ), *states
+    (y, *states), (_, batch_sizes, order, inverse) = outputs, input
+    if order is None and inverse is not None:  # built by hand
+        states = [t if t is None else t.index_select(1, inverse) for t in states]
+    return PackedSequence(y, batch_sizes, order, inverse), *states
 
 
 def results(config: Config, outputs: Outputs) -> Any:
