@@ -55,8 +55,8 @@ struct Warp {
   std::vector<HeldStore> held;  // from before its last sync
 };
 
-struct alignas(16) Line {
-  char bytes[16];
+struct alignas(128) Line {
+  char bytes[128];
 };
 
 struct Block {
@@ -66,7 +66,7 @@ struct Block {
   std::vector<Line> shared;
 
   char* bytes() { return reinterpret_cast<char*>(shared.data()); }
-  bool holds(size_t offset, size_t size) const { return offset + size <= shared.size() * 16; }
+  bool holds(size_t offset, size_t size) const { return offset + size <= shared.size() * sizeof(Line); }
 };
 
 struct Fibre {

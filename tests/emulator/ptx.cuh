@@ -66,6 +66,8 @@ inline void prefetch_to_l2(const void* address) { *static_cast<const volatile ch
 
 inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+inline double square_root(double x) { return __builtin_sqrt(x); }
 inline double exponential(double x) { return __builtin_exp(x); }
 inline double hyperbolic_tangent(double x) { return __builtin_tanh(x); }
 inline float fast_exp2(float x) { return emulator::approximate(__builtin_exp2(x), 2); }

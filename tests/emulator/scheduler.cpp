@@ -106,8 +106,8 @@ void start_blocks(long long first, long long total, int count, int threads, int 
   cluster_barrier = {unfinished};
   for (Block& block : blocks) {
     block.barrier = {threads};
-    block.shared.resize(shared_bytes / 16 + 1);
-    std::memset(block.shared.data(), 0xff, block.shared.size() * 16);  // NaN in every format
+    block.shared.resize(shared_bytes / sizeof(Line) + 1);
+    std::memset(block.shared.data(), 0xff, block.shared.size() * sizeof(Line));  // NaN in every format
   }
   for (int index = 0; index < unfinished; ++index) {
     Fibre& fibre = *fibres[index];

@@ -12,7 +12,7 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 
-extern __shared__ lstm::cuda::Words dynamic_shared[];
+extern __shared__ __align__(128) lstm::cuda::Words dynamic_shared[];
 
 namespace lstm::cuda {
 
@@ -83,6 +83,8 @@ INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
 INLINE float magnitude(float x) { return fabsf(x); }
 INLINE float larger(float a, float b) { return fmaxf(a, b); }  // ignores NaN
+INLINE float square_root(float x) { return sqrtf(x); }
+INLINE double square_root(double x) { return sqrt(x); }
 INLINE double exponential(double x) { return exp(x); }
 INLINE double hyperbolic_tangent(double x) { return tanh(x); }
 
