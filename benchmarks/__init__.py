@@ -1,1 +1,1 @@
-"""Timings beside nn.LSTM. `python -m benchmarks` runs them and writes the report."""
+"""Timings beside torch's layers. `python -m benchmarks` runs them and writes the report."""

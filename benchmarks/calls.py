@@ -9,9 +9,11 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves, tree_map
 
+import lstm_ext
+from benchmarks import loops
 from benchmarks.workloads import DEVICE, Workload
-from lstm_ext import FusedLSTM, functional, fuse
 
 Call = Callable[[], Any]
 _CONSTRUCTOR_OPTIONS: dict[str, Any] = {
@@ -19,6 +21,7 @@ _CONSTRUCTOR_OPTIONS: dict[str, Any] = {
     "peephole": True,
     "recurrent_dropout": 0.2,
     "save_memory": True,
+    "layer_norm": True,
 }
 
 
@@ -39,27 +42,29 @@ class Setup:
         state = tuple(
             torch.randn(count, w.batch, n, **self.make) for n in (w.proj or w.hidden, w.hidden)
         )
-        self.hx = state if w.extra in ("state", "resets") else None
+        self.hx: Any = None
+        if w.extra in ("state", "resets"):
+            self.hx = state if w.kind == "LSTM" else state[0]
         self.input: Any = self.x
         if w.extra == "packed":
             self.input = pack_padded_sequence(self.x, self.lengths, w.batch_first, False)
             self.x = self.input.data
         self.x.requires_grad_(w.mode == "train")
 
-    def module(self, kind: type, **options: Any) -> Any:
+    def module(self, fused: bool) -> Any:
         w = self.w
+        library, name = (lstm_ext, f"Fused{w.kind}") if fused else (nn, w.kind)
         if w.extra == "cell":
-            cell = nn.LSTMCell(w.input, w.hidden, **self.make)
-            return fuse(cell) if kind is FusedLSTM else cell
-        options |= {
-            "batch_first": w.batch_first,
-            "bidirectional": w.bidirectional,
-            "proj_size": w.proj,
-        }
-        return kind(w.input, w.hidden, w.layers, **options, **self.make)
+            return getattr(library, f"{name}Cell")(w.input, w.hidden, **self.make)
+        options: dict[str, Any] = {"batch_first": w.batch_first, "bidirectional": w.bidirectional}
+        if w.proj:
+            options["proj_size"] = w.proj
+        if fused and w.extra in _CONSTRUCTOR_OPTIONS:
+            options[w.extra] = _CONSTRUCTOR_OPTIONS[w.extra]
+        return getattr(library, name)(w.input, w.hidden, w.layers, **options, **self.make)
 
     def whole_call(self, module: nn.Module, forward: Call) -> Call:
-        def output() -> Tensor:
+        def output() -> Any:
             with (
                 torch.autocast(DEVICE, torch.bfloat16)
                 if self.w.extra == "autocast"
@@ -70,68 +75,56 @@ class Setup:
 
         if self.w.mode == "infer":
             return output if self.w.extra == "autocast" else forward
-        leaves, dy = [self.x, *module.parameters()], torch.randn_like(output())
+        leaves, dy = [self.x, *module.parameters()], tree_map(torch.randn_like, output())
         return lambda: torch.autograd.grad(output(), leaves, dy)
-
-
-def _cell_loop(cell: nn.Module, x: Tensor) -> Tensor:
-    state, outputs = None, []
-    for step in x.unbind():
-        state = cell(step, state)
-        outputs.append(state[0])
-    return torch.stack(outputs)
 
 
 def fused(w: Workload) -> Call:
     s = Setup(w)
-    options = {name: value for name, value in _CONSTRUCTOR_OPTIONS.items() if name == w.extra}
-    lstm, x, hx, lengths = s.module(FusedLSTM, **options), s.input, s.hx, s.lengths.to(DEVICE)
-    run = torch.compile(lstm, fullgraph=True) if w.extra == "compiled" else lstm
-    weights = [functional.Weights(*direction) for direction in getattr(lstm, "all_weights", [])]
+    layer, x, hx, lengths = s.module(fused=True), s.input, s.hx, s.lengths.to(DEVICE)
+    run = torch.compile(layer, fullgraph=True) if w.extra == "compiled" else layer
+    if w.extra == "functional":
+        weights = [lstm_ext.functional.Weights(*direction) for direction in layer.all_weights]
     special: dict[str, Call] = {
-        "cell": lambda: _cell_loop(lstm, x),
-        "functional": lambda: functional.lstm(x, weights)[0],
-        "lengths": lambda: lstm(x, lengths=lengths)[0],
-        "resets": lambda: lstm(x, hx, resets=s.resets)[0],
+        "cell": lambda: loops.over_a_cell(layer, x),
+        "functional": lambda: lstm_ext.functional.lstm(x, weights)[0],
+        "lengths": lambda: layer(x, lengths=lengths)[0],
+        "resets": lambda: layer(x, hx, resets=s.resets)[0],
+        "states": lambda: tuple(layer.states(x)),
     }
-    return s.whole_call(lstm, special.get(w.extra, lambda: run(x, hx)[0]))
+    return s.whole_call(layer, special.get(w.extra, lambda: run(x, hx)[0]))
 
 
 def stock(w: Workload) -> Call:
-    """Options that stock code cannot express at all are left out."""
+    """What torch's layers need to do the same. Options that they cannot express are left out."""
     s = Setup(w)
-    lstm, x, hx = s.module(nn.LSTM), s.input, s.hx
-    run = torch.compile(lstm) if w.extra == "compiled" else lstm
+    layer, x, hx = s.module(fused=w.extra == "layer_norm"), s.input, s.hx
+    run = torch.compile(layer) if w.extra == "compiled" else layer
 
     def with_packing() -> Tensor:
-        return pad_packed_sequence(
-            lstm(pack_padded_sequence(x, s.lengths, enforce_sorted=False))[0]
-        )[0]
-
-    def with_resets() -> Tensor:
-        assert hx
-        (h, c), outputs = hx, []
-        for step, kept in zip(x.split(1), (~s.resets)[:, None, :, None].to(x.dtype), strict=True):
-            y, (h, c) = lstm(step, (h * kept, c * kept))
-            outputs.append(y)
-        return torch.cat(outputs)
+        packed = pack_padded_sequence(x, s.lengths, enforce_sorted=False)
+        return pad_packed_sequence(layer(packed)[0])[0]
 
     special: dict[str, Call] = {
-        "cell": lambda: _cell_loop(lstm, x),
+        "cell": lambda: loops.over_a_cell(layer, x),
         "lengths": with_packing,
-        "resets": with_resets,
-        "reverse": lambda: lstm(x.flip(0))[0].flip(0),
+        "resets": lambda: loops.with_resets(layer, x, hx, s.resets),
+        "reverse": lambda: layer(x.flip(0))[0].flip(0),
+        "layer_norm": lambda: loops.normalized(layer, x),
+        "states": lambda: loops.every_state(layer, x),
     }
-    return s.whole_call(lstm, special.get(w.extra, lambda: run(x, hx)[0]))
+    return s.whole_call(layer, special.get(w.extra, lambda: run(x, hx)[0]))
 
 
 def onnx_runtime(w: Workload) -> Call:
     s, file = Setup(w), io.BytesIO()
-    torch.onnx.export(s.module(nn.LSTM), (s.x, s.hx), file, dynamo=False)  # type: ignore[arg-type]
+    torch.onnx.export(s.module(fused=False), (s.x, s.hx), file, dynamo=False)  # type: ignore[arg-type]
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
+    # Otherwise its threads would spin through the other contenders' turns.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(file.getvalue(), settings)
-    tensors = s.x, *(s.hx or ())
+    tensors = [t for t in tree_leaves((s.x, s.hx)) if t is not None]
     feed = {i.name: t.numpy() for i, t in zip(session.get_inputs(), tensors, strict=True)}
     return lambda: session.run(None, feed)
 

@@ -1,31 +1,53 @@
-"""Turns pytest-benchmark's results into the tables and the chart that the docs show."""
+"""python -m benchmarks.report RESULTS.json: draws the chart of a run's results again."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import json
+import sys
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from matplotlib.figure import Figure
 
-Result = dict[str, Any]  # a benchmark's extra_info, with its median in `seconds`
-Table = dict[str, dict[str, Result]]  # by row, then contender
+TITLES = {
+    "gru": "GRU",
+    "models": "Whole models",
+    "layer_norm": "`layer_norm`",
+    "states": "`states`",
+}
 
 
-def speedup(row: dict[str, Result], over: str = "nn.LSTM") -> float:
-    return row[over]["seconds"] / row["FusedLSTM"]["seconds"]
+@dataclass
+class Row:
+    group: str
+    setting: str
+    name: str
+    shape: str
+    seconds: dict[str, float]  # by contender
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    loop: bool = False  # left out of means and charts
+
+    def speedup(self, over: str = "stock", of: str = "ours") -> float:
+        return self.seconds[over] / self.seconds[of]
 
 
-def tables_of(results: list[Result]) -> dict[str, Table]:
-    tables: dict[str, Table] = defaultdict(lambda: defaultdict(dict))
-    for result in results:
-        if "table" in result:
-            tables[result["table"]][result["row"]][result["contender"]] = result
-    # A failed benchmark leaves a row without its pair.
-    return {
-        title: {name: row for name, row in table.items() if {"nn.LSTM", "FusedLSTM"} <= row.keys()}
-        for title, table in tables.items()
-    }
+@dataclass
+class Results:
+    machine: str
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        """As JSON, with a line for each row."""
+        rows = ",\n".join(json.dumps(asdict(row)) for row in self.rows)
+        head = json.dumps({"machine": self.machine, "notes": self.notes})
+        path.write_text(f'{head[:-1]}, "rows": [\n{rows}\n]}}\n')
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        stored = json.loads(path.read_text())
+        return cls(stored["machine"], [Row(**row) for row in stored["rows"]], stored["notes"])
 
 
 def markdown(rows: list[dict[str, str]]) -> str:
@@ -34,89 +56,89 @@ def markdown(rows: list[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def comparison(name: str, row: dict[str, Result], gemm_rates: dict[str, float]) -> dict[str, str]:
-    ours, theirs = row["FusedLSTM"], row["nn.LSTM"]
-    cells = {"": name, "steps x batch, sizes": ours["shape"]}
-    cells |= {f"{who}, ms": f"{row[who]['seconds'] * 1e3:.4g}" for who in ("nn.LSTM", "FusedLSTM")}
-    cells["speed-up"] = f"{speedup(row):.2f}x" if speedup(row) >= 1 else f"**{speedup(row):.2f}x**"
-    if "peak" in ours:
-        cells["peak MB, stock / ours"] = (
-            f"{theirs['peak'] / 2**20:.0f} / {ours['peak'] / 2**20:.0f}"
-        )
-    if rate := gemm_rates.get(ours["dtype"]):
-        cells["of GEMM rate"] = f"{ours['flops'] / ours['seconds'] / rate:.0%}"
-    if "ONNX Runtime" in row:
-        cells["over ONNX Runtime"] = f"{speedup(row, 'ONNX Runtime'):.2f}x"
-    if "plain call" in row:
-        cells["time over the plain call"] = f"{1 / speedup(row, 'plain call') - 1:+.0%}"
+def ratio(value: float) -> str:
+    return f"{value:.2f}x" if value >= 1 else f"**{value:.2f}x**"
+
+
+def cells_of(row: Row) -> dict[str, str]:
+    cells = {"": row.name + " (loop)" * (row.loop and "stock" in row.seconds)}
+    cells["steps x batch, sizes"] = row.shape
+    shown = "stock" if "stock" in row.seconds else "plain call", "ours"
+    cells |= {f"{who}, ms": f"{row.seconds[who] * 1e3:.4g}" for who in shown}
+    if "stock" in row.seconds:
+        cells["speed-up"] = ratio(row.speedup())
+    if "enable()" in row.seconds:
+        cells["with `enable()`"] = ratio(row.speedup(of="enable()"))
+    for peer in "ONNX Runtime", "our LSTM":
+        if peer in row.seconds:
+            cells[f"over {peer}"] = ratio(row.speedup(over=peer))
+    if "plain call" in row.seconds:
+        cells["time over the plain call"] = f"{1 / row.speedup(over='plain call') - 1:+.0%}"
+    if row.peak_bytes:
+        peaks = (f"{row.peak_bytes[who] / 2**20:.0f}" for who in ("stock", "ours"))
+        cells["peak MB, stock / ours"] = " / ".join(peaks)
     return cells
 
 
-def sections(results: list[Result]) -> Iterator[str]:
-    rates = {r["gemm"]: r["flops"] / r["seconds"] for r in results if "gemm" in r}
-    for dtype, rate in rates.items():
-        yield f"`torch.mm` reached {rate / 1e9:,.0f} GFLOP/s in {dtype}."
-    for title, table in tables_of(results).items():
-        ratios = [speedup(row) for row in table.values() if not row["nn.LSTM"]["loop"]]
-        yield f"## {title.capitalize()}"
-        if ratios:
-            yield f"Geometric mean {geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x."
-        yield markdown([comparison(name, row, rates) for name, row in table.items()])
-    by_workload = defaultdict(list)
-    for result in results:
-        if "plans_of" in result:
-            by_workload[result["plans_of"]].append(result["seconds"])
-    if by_workload:
-        yield "## The planner's choice against the fastest plan tried"
-        yield markdown(
-            [{"": name, "time": f"{t[0] / min(t) - 1:+.0%}"} for name, t in by_workload.items()]
-        )
-    if first := [r for r in results if "first_call" in r]:
-        yield "## The first training call"
-        yield markdown(
-            [
-                {
-                    "hidden": str(r["first_call"]),
-                    "compiling, s": f"{r['compiling']:.2f}",
-                    "from disk, ms": f"{r['seconds'] * 1e3:.0f}",
-                }
-                for r in first
-            ]
-        )
+def tables(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
+    return {key: list(part) for key, part in groupby(rows, lambda row: (row.group, row.setting))}
 
 
-def write_tables(results: list[Result], machine: str, path: Path) -> None:
-    head = (
-        f"# Results on {machine}",
+def write_tables(results: Results, path: Path) -> None:
+    parts = [
+        f"# Results on {results.machine}",
         "Written by `python -m benchmarks`. See [the method](../benchmarks.md). Losses are bold.",
-    )
-    path.write_text("\n\n".join([*head, *sections(results)]) + "\n")
+    ]
+    for (group, setting), rows in tables(results.rows).items():
+        parts.append(f"## {TITLES.get(group, group.capitalize())}, {setting}")
+        if ratios := [row.speedup() for row in rows if not row.loop]:
+            parts.append(f"Geometric mean {geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x.")
+        parts.append(markdown([cells_of(row) for row in rows]))
+    path.write_text("\n\n".join([*parts, *results.notes]) + "\n")
 
 
-def draw_chart(results: list[Result], machine: str, path: Path) -> None:
-    tables = {
-        t.split(", ")[1]: rows
-        for t, rows in tables_of(results).items()
-        if t.startswith("workloads")
-    }
-    if not tables:
-        return
-    first = next(iter(tables.values()))
-    names = sorted(
-        (n for n in first if not first[n]["nn.LSTM"]["loop"]), key=lambda n: speedup(first[n])
-    )
-    figure = Figure(figsize=(8, 1.2 + 0.32 * len(names)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(tables)
-    for index, (setting, table) in enumerate(tables.items()):
-        places = [place + 0.4 - (index + 0.5) * height for place in range(len(names))]
-        bars = axes.barh(places, [speedup(table[name]) for name in names], height, label=setting)
-        axes.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(
-        range(len(names)), [f"{n} ({first[n]['nn.LSTM']['shape'].split()[-1]})" for n in names]
-    )
-    axes.set_xlabel("speed of FusedLSTM over nn.LSTM")
+def draw_bars(axes: Any, rows: list[Row], title: str) -> None:
+    series = {setting: part for (_, setting), part in tables(rows).items()}
+    first = sorted(next(iter(series.values())), key=Row.speedup)
+    places, height = {row.name: place for place, row in enumerate(first)}, 0.8 / len(series)
+    for index, (setting, part) in enumerate(series.items()):
+        part = [row for row in part if row.name in places]
+        middles = [places[row.name] + 0.4 - (index + 0.5) * height for row in part]
+        bars = axes.barh(middles, [row.speedup() for row in part], height, label=setting)
+        labels = [f"{row.speedup():.{1 if row.speedup() >= 1.1 else 2}f}x" for row in part]
+        backing = {"color": "white", "pad": 0}
+        texts = axes.bar_label(bars, labels, padding=3, fontsize=7.5, bbox=backing)
+        for text, row in zip(texts, part, strict=True):
+            text.set_color("black" if row.speedup() >= 1 else "red")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(first)), [f"{r.name} ({r.shape.split()[-1]})" for r in first])
+    axes.set_ylim(-0.6, len(first) - 0.4)
+    axes.set_title(title, fontsize=10, loc="left")
+    axes.tick_params(labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    figure.suptitle(machine, fontsize=10)
+    if len(series) > 1:
+        axes.legend(loc="lower right", frameon=False)
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    panels = {
+        title: rows
+        for group, title in (("workloads", "The layer alone"), ("models", "Whole models"))
+        if (rows := [row for row in results.rows if row.group == group and not row.loop])
+    }
+    if not panels:
+        return
+    heights = [len({row.name for row in rows}) for rows in panels.values()]
+    figure = Figure(figsize=(8, 1.4 + 0.28 * sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
+    for axes, (title, rows) in zip(grid[:, 0], panels.items(), strict=True):
+        draw_bars(axes, rows, title)
+    axes.set_xlabel("speed over torch's own layers (losses in red)")
+    figure.suptitle(results.machine, fontsize=10)
     figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    draw_chart(Results.load(Path(sys.argv[1])), Path(sys.argv[1]).with_suffix(".png"))

@@ -1,4 +1,4 @@
-"""What is timed: real models' shapes, a sweep, each option, each interface, and scaling."""
+"""The layers that are timed: real models' shapes, sweeps, each option and each interface."""
 
 import csv
 from dataclasses import dataclass, replace
@@ -24,10 +24,12 @@ class Workload:
     extra: str = ""  # an option or an interface; calls.py has them
     dtype: str = "float32"
     mode: str = "train"
+    kind: str = "LSTM"  # or GRU
 
     def shape(self) -> str:
         sizes = f"{self.steps} x {self.batch}, {self.input} to {self.hidden}"
         notes = {
+            self.kind: self.kind != "LSTM",
             f"{self.layers} layers": self.layers > 1,
             "both ways": self.bidirectional,
             f"projected to {self.proj}": self.proj,
@@ -58,6 +60,25 @@ def real_models() -> list[Workload]:
         ]
 
 
+def gru() -> list[Workload]:
+    return [replace(w, kind="GRU") for w in real_models() if not w.proj]
+
+
+def real_models_with(extra: str) -> list[Workload]:
+    return [replace(w, extra=extra) for w in real_models() if not w.extra]
+
+
+def cells() -> list[Workload]:
+    sizes = {
+        "cuda": [(128, 1), (256, 64), (640, 16), (1024, 256), (256, 4096)],
+        "cpu": [(128, 1), (256, 8), (256, 64), (640, 16)],
+    }[DEVICE]
+    return [
+        Workload(f"{kind} H={h} B={b}, {mode}", 20, b, h, h, extra="cell", mode=mode, kind=kind)
+        for kind, mode, (h, b) in product(("LSTM", "GRU"), ("train", "infer"), sizes)
+    ]
+
+
 def sweep() -> list[Workload]:
     steps, hidden, batch, dtypes = {
         "cuda": (
@@ -82,7 +103,8 @@ _LARGE = {
 
 
 def options() -> list[Workload]:
-    names = "lengths", "resets", "reverse", "peephole", "recurrent_dropout", "save_memory"
+    names = ["lengths", "resets", "reverse", "peephole", "recurrent_dropout", "save_memory"]
+    names += ["layer_norm", "states"]
     return [
         replace(w, name=f"{name}, {w.name}", extra=name)
         for name, w in product(names, (_SMALL, _LARGE))
@@ -90,7 +112,7 @@ def options() -> list[Workload]:
 
 
 def interfaces() -> list[Workload]:
-    extras = "", "cell", "functional", "packed", "compiled", "autocast", "strided"
+    extras = "", "enable", "functional", "packed", "compiled", "autocast", "strided"
     variants = [
         *((extra, "float32") for extra in extras),
         *(("", d) for d in ("bfloat16", "float16", "float64")),
@@ -108,12 +130,3 @@ def scaling() -> list[Workload]:
         replace(usual, name="ten times the length", steps=2000),
         replace(usual, name="ten times the batch", batch=320),
     ]
-
-
-GROUPS = {
-    "workloads": real_models,
-    "sweep": sweep,
-    "options": options,
-    "interfaces": interfaces,
-    "scaling": scaling,
-}

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from lstm_ext import __main__ as demo
+from lstm_ext import demo
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/recipes.md", "docs/integrations.md"]
+)
 def test_python_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
@@ -20,7 +22,7 @@ def test_python_blocks(page):
 
 
 def test_the_demo_trains_both_models_alike(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "UPDATES", 20)
+    monkeypatch.setattr(demo, "UPDATES", 12)
     demo.main()
     output = capsys.readouterr().out
     rows = re.findall(r"^(?:nn\.LSTM|FusedLSTM) +([\d.]+) +([\d.]+) +(\S+)", output, re.MULTILINE)

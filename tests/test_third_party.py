@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+from operator import attrgetter
 from unittest.mock import MagicMock
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from lstm_ext import FusedLSTM, FusedLSTMCell, enable, explain, fuse
 from tests import pretrained
 from tests.helpers import assert_same, loss_of, randn
-from tests.tools import counting_passes, torchscript
+from tests.tools import Holding, counting_passes, torchscript
 
 pytestmark = pytest.mark.third_party
 
@@ -178,28 +179,29 @@ def test_silero_vads_torchscript_model():
     assert len(passes) == 40 and expected.max() > 10 * expected.min()
 
 
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(5, 6, batch_first=True), nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0][:, -1])
+
+
 def test_opacus():
     """It replaces each layer that is exactly an nn.LSTM with a class of its own."""
     from opacus import GradSampleModule
     from opacus.validators import ModuleValidator
 
-    class Classifier(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm, self.head = nn.LSTM(5, 6, batch_first=True), nn.Linear(6, 2)
-
-        def forward(self, x):
-            return self.head(self.lstm(x)[0][:, -1])
-
     model, x = Classifier(), torch.randn(4, 7, 5)
     with enable():
-        private = GradSampleModule(ModuleValidator.fix(model), loss_reduction="sum")
-        private(x).sum().backward()
+        private = ModuleValidator.fix(model)
+        GradSampleModule(private, loss_reduction="sum")(x).sum().backward()
         with counting_passes() as passes:
             model(x).sum().backward()
     assert passes
     torch.testing.assert_close(
-        [parameter.grad_sample.sum(0) for parameter in private.parameters()],
+        [attrgetter(name)(private).grad_sample.sum(0) for name, _ in model.named_parameters()],
         [parameter.grad for parameter in model.parameters()],
     )
 
@@ -225,6 +227,6 @@ def test_scripting_after_accelerate_and_tensordict_replace_the_parameters():
 
     lstm, other, x = FusedLSTM(5, 6), FusedLSTM(5, 6), torch.randn(4, 3, 5)
     set_module_tensor_to_device(lstm, "weight_hh_l0", "cpu", torch.randn(24, 6))
-    torch.testing.assert_close(torchscript().script(lstm)(x), lstm(x))
+    torch.testing.assert_close(torchscript().script(Holding(lstm))(x), lstm(x))
     TensorDict.from_module(other).to_module(lstm)
-    torch.testing.assert_close(torchscript().script(lstm)(x), other(x))
+    torch.testing.assert_close(torchscript().script(Holding(lstm))(x), other(x))

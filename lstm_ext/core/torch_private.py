@@ -17,6 +17,8 @@ _Function = TypeVar("_Function")
 assert_on_device = torch._assert_async
 overload_method = torch._jit_internal._overload_method
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+fp32_precision = torch._C._get_fp32_precision_getter  # the public properties take 20 times as long
+cudnn_enabled = torch._C._get_cudnn_enabled
 is_tracing = torch._C._is_tracing
 graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 has_storage = torch._C._has_storage
@@ -41,6 +43,11 @@ def is_exporting() -> bool:
 def is_compiling() -> bool:
     """In this thread."""
     return torch.compiler.is_dynamo_compiling() or is_exporting()
+
+
+def raw_stream(index: int) -> int:
+    """The current stream of a GPU, without making a Stream object."""
+    return int(torch._C._cuda_getCurrentRawStream(index))
 
 
 def in_transform() -> bool:

@@ -1,0 +1,136 @@
+"""python -m lstm_ext --check: every kernel family of this machine against the reference."""
+
+import platform
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from lstm_ext import accuracy
+from lstm_ext.backends import cpu
+from lstm_ext.backends.cuda import backend, compiler, planner
+from lstm_ext.backends.cuda.plan import Gpu, Problem
+from lstm_ext.check import trial
+from lstm_ext.check.trial import Case
+from lstm_ext.core.version import __version__
+
+# Each family gets the shape on which it comes nearest to being chosen.
+GPU_SHAPES = [
+    Case("tf32", 64, 64),
+    Case("tf32", 256, 32),
+    Case("tf32", 640, 16),
+    Case("tf32", 1024, 96),
+    Case("tf32", 1024, 1024),
+    Case("tf32", 2048, 16, proj=320),
+    Case("tf32", 256, 32, layer_norm=True),
+]
+AS_PLANNED = [Case("float32", 200, 24), Case("bfloat16", 384, 40), Case("float64", 50, 20)]
+CPU_CASES = [
+    Case("float32", 100, 16),
+    Case("bfloat16", 70, 16, gru=True, ragged=True),
+    Case("float64", 50, 16, proj=20, layer_norm=True),
+]
+Row = tuple[str, Case, AbstractContextManager[Any]]  # the kernels' name, and what selects them
+
+_COLUMNS = "{:14}{:42}{}".format
+_FIGURES = "{:>9}{:>10}{:>10}  {}".format
+
+
+def machine(device: str) -> str:
+    if device == "cuda":
+        hardware = f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"
+    else:
+        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        hardware = f"{names[0] if names else platform.machine()} ({cpu.instruction_set})"
+    return f"{hardware}, torch {torch.__version__}"
+
+
+def leaders(case: Case, gpu: Gpu) -> dict[str, float]:
+    """Each family that has a plan for the forward pass, with its time over the best one's."""
+    dtype: Any = str(accuracy.MODES[case.mode]).removeprefix("torch.")
+    options = dict.fromkeys(("ragged", "resets"), case.ragged)
+    options |= {"gru": case.gru, "layer_norm": case.layer_norm}
+    problem = Problem(False, dtype, case.input, case.hidden, case.input, 1 + case.ragged, **options)
+    best = planner.family_leaders(planner.ranked(problem, case.batch, gpu))
+    return {plan.family: time / best[0][1] for plan, time in best}
+
+
+@contextmanager
+def _forcing(family: str) -> Iterator[None]:
+    def choose(problem: Problem, batch: int, gpu: Gpu) -> Any:
+        plans = [plan for plan, _ in planner.ranked(problem, batch, gpu)]
+        return next((plan for plan in plans if plan.family == family), plans[0])
+
+    backend.open_device(0).recurrence.cache_clear()
+    with mock.patch.object(planner, "choose", choose):
+        yield
+    backend.open_device(0).recurrence.cache_clear()
+
+
+def gpu_rows(gpu: Gpu) -> Iterator[Row]:
+    offers = {case: leaders(case, gpu) for case in GPU_SHAPES}
+    for family in dict.fromkeys(family for offer in offers.values() for family in offer):
+        case = min(offers, key=lambda case: offers[case].get(family, torch.inf))
+        yield family, case, _forcing(family)
+        varied = replace(case, mode="float16", gru=not (case.proj or case.layer_norm), ragged=True)
+        for other in varied, replace(varied, ragged=False):  # two directions may not fit
+            if family in leaders(other, gpu):
+                yield family, other, _forcing(family)
+                break
+    yield from (("as planned", case, nullcontext()) for case in AS_PLANNED)
+
+
+def cpu_rows() -> Iterator[Row]:
+    return ((cpu.instruction_set, case, nullcontext()) for case in CPU_CASES)
+
+
+def run_row(row: Row, device: str) -> bool:
+    name, case, selection = row
+    print(_COLUMNS(name, str(case), ""), end="", flush=True)  # first, in case the row hangs
+    try:
+        with selection:
+            errors, limits = accuracy.measure(
+                [trial.Trial(case, device, trial.CHECKED_STEPS)], device
+            )
+            speedup = trial.speedup(case, device)
+    except Exception:
+        print(f"FAILED\n{traceback.format_exc()}")
+        return False
+    shares = torch.tensor([errors[result] / limits[result] for result in errors])
+    failed = [result for result, share in zip(errors, shares, strict=True) if not share <= 1]
+    verdict = f"FAILED: {'; '.join(failed)}" if failed else "ok"
+    print(_FIGURES(f"{errors['y']:.1e}", f"{shares.max():.0%}", f"{speedup:.2f}x", verdict))
+    return not failed
+
+
+def main() -> bool:
+    """Print the report, and return whether all is well."""
+    device = "cuda" if torch.cuda.is_available() and backend.supports(0) else "cpu"
+    print(f"lstm_ext {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(machine(device))
+    if device == "cuda":
+        gpu = backend.properties(0, "float32")
+        print(f"CUDA {torch.version.cuda}, NVRTC {'.'.join(map(str, compiler.version()))}, {gpu}")
+    else:
+        print("There is no GPU that the kernels serve, so this checks those for the CPU.")
+    print("\n" + _COLUMNS("kernels", "units x rows", _FIGURES("error", "of limit", "speed-up", "")))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        passed = [
+            run_row(row, device) for row in (gpu_rows(gpu) if device == "cuda" else cpu_rows())
+        ]
+    print(
+        "\nThe error is the output's, against float64. 'Of limit' is the worst of all results and\n"
+        "gradients under the accuracy rule. The speed-up is a training call's over torch's layer,\n"
+        "and may be low where these kernels would not have been chosen.\n\n"
+        f"{sum(passed)} of {len(passed)} passed. To report a failure or a slow layer, send all of\n"
+        "this, and what lstm_ext.explain(model, *inputs) prints for your model."
+    )
+    return all(passed)
