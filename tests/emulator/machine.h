@@ -66,7 +66,9 @@ struct Block {
   std::vector<Line> shared;
 
   char* bytes() { return reinterpret_cast<char*>(shared.data()); }
-  bool holds(size_t offset, size_t size) const { return offset + size <= shared.size() * sizeof(Line); }
+  bool holds(size_t offset, size_t size) const {
+    return offset + size <= shared.size() * sizeof(Line);
+  }
 };
 
 struct Fibre {
@@ -82,6 +84,7 @@ struct Fibre {
   int source;
   const u32* a;
   float* d;
+  double double_a, double_b, *double_d;
   jmp_buf context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   std::vector<HeldStore> held;

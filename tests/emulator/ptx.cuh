@@ -89,6 +89,8 @@ inline void mma_tf32(float (&d)[4], const Words& a, u32 b0, u32 b1) {
   emulator::mma(emulator::Operand::kTf32, d, a.values, b0, b1);
 }
 
+inline void mma_double(double (&d)[2], double a, double b) { emulator::mma_double(d, a, b); }
+
 template <int N>
 void load_relaxed(Pack<u64, N>& to, const Pack<u64, N>* from) {
   to = *from;

@@ -107,7 +107,8 @@ void start_blocks(long long first, long long total, int count, int threads, int 
   for (Block& block : blocks) {
     block.barrier = {threads};
     block.shared.resize(shared_bytes / sizeof(Line) + 1);
-    std::memset(block.shared.data(), 0xff, block.shared.size() * sizeof(Line));  // NaN in every format
+    std::memset(block.shared.data(), 0xff,
+                block.shared.size() * sizeof(Line));  // NaN in every format
   }
   for (int index = 0; index < unfinished; ++index) {
     Fibre& fibre = *fibres[index];

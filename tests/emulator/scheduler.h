@@ -56,6 +56,7 @@ struct GroupProduct {
 };
 
 void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1);
+void mma_double(double* d, double a, double b);
 void wgmma(const GroupProduct& product);
 void wgmma_fence();
 void wgmma_commit();

@@ -108,6 +108,21 @@ void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1) {
   tile.finish(true, [&](int lane) { return lanes[lane]->d; });
 }
 
+void mma_double(double* d, double a, double b) {
+  current->double_a = a;
+  current->double_b = b;
+  current->double_d = d;
+  if (!arrive(current->warp->barrier)) return;
+  Fibre** const lanes = current->warp->lanes;
+  for (int row = 0; row < 8; ++row) {
+    for (int column = 0; column < 8; ++column) {
+      double& sum = lanes[row * 4 + column / 2]->double_d[column % 2];
+      for (int k = 0; k < 4; ++k)
+        sum += lanes[row * 4 + k]->double_a * lanes[column * 4 + k]->double_b;
+    }
+  }
+}
+
 void wgmma_fence() { current->fenced = true; }
 void wgmma_commit() { ++current->committed_groups; }
 

@@ -155,6 +155,12 @@ INLINE void mma_bfloat(float (&d)[4], const Words& a, u32 b0, u32 b1) {
 INLINE void mma_tf32(float (&d)[4], const Words& a, u32 b0, u32 b1) {
   MMA("m16n8k8.row.col.f32.tf32.tf32");
 }
+// From sm_80 on, an 8 x 8 tile: a is (g, q), b is row q of column g, and d is (g, 2q), (g, 2q + 1).
+INLINE void mma_double(double (&d)[2], double a, double b) {
+  asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+               : "+d"(d[0]), "+d"(d[1])
+               : "d"(a), "d"(b));
+}
 INLINE u32 to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(float_of(bits)));
   return bits;
