@@ -41,8 +41,8 @@ def translation_units() -> dict[str, tuple[Path, str]]:
 
 def write_kernel_sources(path: Path) -> None:
     """What NVRTC will need, as the initialiser of a map from name to text."""
-    shared = "portable.h", "sequence.h", "layer.h", "cell.h", "normalized_cell.h", "cuda/launch.h"
-    shared += ("cuda/chores.h",)
+    shared = ["portable.h", "sequence.h", "layer.h", "cell.h", "normalized_cell.h"]
+    shared += ["cuda/launch.h", "cuda/chores.h"]
     files = [*(SOURCES / name for name in shared), *sorted(SOURCES.glob("cuda/kernels/**/*.cu*"))]
     text = "".join(
         f'{{"{f.relative_to(SOURCES)}", R"file({f.read_text()})file"}},\n' for f in files

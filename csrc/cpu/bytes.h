@@ -68,9 +68,8 @@ inline RowScale quantize_row(Floats* to, const float* from, i64 count, bool is_u
     high = most(high, x);
     nan_or_zero += x - x;
   }
-  const float below = Simd<float>::reduce(low, least) * (-1.f / 255);
-  const float scale =
-      Simd<float>::reduce(high, most) * (1.f / 255) + below + Simd<float>::sum(nan_or_zero);
+  const float below = -Simd<float>::reduce(low, least), above = Simd<float>::reduce(high, most);
+  const float scale = below * (1.f / 255) + above * (1.f / 255) + Simd<float>::sum(nan_or_zero);
   const bool has_range = scale >= std::numeric_limits<float>::min();
   const float inverse = has_range ? 1 / scale : 0;
   const int zero = has_range ? int(below * inverse + 0.5f) : 0, shift = is_unsigned ? 0 : 128;
