@@ -8,6 +8,7 @@ from lstm_ext.convert import fuse, unfuse
 from lstm_ext.core.version import __version__
 from lstm_ext.dispatch import disable, enable
 from lstm_ext.explanation import explain
+from lstm_ext.frozen import freeze
 from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
 from lstm_ext.reference import Gates
 
@@ -21,6 +22,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "freeze",
     "functional",
     "fuse",
     "reference",
