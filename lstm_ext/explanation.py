@@ -108,7 +108,7 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
         (module, name, buffer, buffer.detach().clone())
         for module in modules
         for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
+        if not (nn.parameter.is_lazy(buffer) or buffer.is_meta) and buffer.layout is torch.strided
     ]
     gpus = {parameter.get_device() for parameter in model.parameters() if parameter.is_cuda}
     lazy = [isinstance(module, nn.modules.lazy.LazyModuleMixin) for module in modules]
@@ -118,9 +118,10 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
     finally:
         for module, saved, is_lazy in zip(modules, attributes, lazy, strict=True):
             if not is_lazy:  # its first call completes it
-                vars(module).clear()
+                for added in vars(module).keys() - saved.keys():
+                    del vars(module)[added]
                 vars(module).update(saved)
         for module, name, buffer, values in buffers:
-            if buffer.shape == values.shape:  # in place, since others may share its memory
-                buffer.data.copy_(values)
+            if buffer.shape == values.shape and not torch.equal(buffer, values):
+                buffer.data.copy_(values)  # in place, since others may share its memory
             setattr(module, name, buffer)

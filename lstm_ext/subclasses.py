@@ -83,10 +83,18 @@ class _BeneathCell(_Beneath):
         return Config(
             input_size=self.input_size,
             hidden_size=self.hidden_size,
-            bias=self.bias_ih is not None,
+            bias=bool(self.bias),
             is_cell=True,
-            is_gru=self.weight_hh.size(0) == 3 * self.hidden_size,
+            is_gru=self._is_gru_cell(),
         )
+
+    def _is_gru_cell(self) -> bool:  # a method, since TorchScript reads no class attributes
+        return False
+
+
+class _BeneathGRUCell(_BeneathCell):
+    def _is_gru_cell(self) -> bool:
+        return True
 
 
 @torch_private.hidden_from_dynamo
@@ -102,7 +110,7 @@ _BENEATH: dict[type, type] = {
         (FusedLSTM, _BeneathLayers),
         (FusedGRU, _BeneathLayers),
         (FusedLSTMCell, _BeneathCell),
-        (FusedGRUCell, _BeneathCell),
+        (FusedGRUCell, _BeneathGRUCell),
     ]
 }
 

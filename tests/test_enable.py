@@ -257,7 +257,7 @@ def test_exports_are_unchanged(kind):
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx_export(dynamo):
     with lstm_ext.enable():
-        proto = to_onnx(nn.LSTM(3, 4, batch_first=True).eval(), torch.randn(2, 5, 3), dynamo=dynamo)
+        proto = to_onnx(nn.LSTM(3, 4).eval(), torch.randn(5, 2, 3), dynamo=dynamo, axes=({},))
     assert [node.op_type for node in proto.graph.node].count("LSTM") == 1
 
 

@@ -26,6 +26,7 @@ class Model(nn.Module):
         self.theirs, self.cell, self.spare = Theirs(4, 4), nn.LSTMCell(4, 4), nn.GRUCell(4, 4)
         parametrizations.weight_norm(self.cell, "weight_hh")
         self.norm, self.calls = nn.BatchNorm1d(4), 0
+        self.register_buffer("expanded", torch.ones(1).expand(3))
 
     def forward(self, x, scale=1):
         self.calls += 1

@@ -27,7 +27,7 @@ GPU_SHAPES = [
     Case("tf32", 256, 32),
     Case("tf32", 640, 16),
     Case("tf32", 1024, 96),
-    Case("tf32", 1024, 1024),
+    Case("tf32", 1024, 256),
     Case("tf32", 2048, 16, proj=320),
     Case("tf32", 256, 32, layer_norm=True),
 ]

@@ -78,7 +78,7 @@ class Trial:
         y, state = outputs
         found = [y, state] if self.case.gru else [y, *state]
         torch.manual_seed(1)
-        incoming = [torch.randn_like(t, dtype=self.x.dtype).to(t.dtype) for t in found]
+        incoming = [torch.randn(t.shape).to(self.x.dtype).to(t) for t in found]
         names = ["y", "h_n", "c_n"][: len(found)]
         names += ["dx", *(f"d{name}" for name, _ in self.layer.named_parameters())]
         found += torch.autograd.grad(found, [x, *weights], incoming)

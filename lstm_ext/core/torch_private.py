@@ -33,11 +33,17 @@ def in_dispatch_mode() -> bool:
     )
 
 
+def _exporting_flag() -> bool:
+    return bool(torch.compiler._is_exporting_flag)
+
+
+# On torch 2.11 the public function is true under plain torch.compile too.
+_any_export = _exporting_flag if torch.__version__ < "2.13" else torch.compiler.is_exporting
+
+
 def is_exporting() -> bool:
-    """In this thread. On torch 2.11 the public function is true under torch.compile too."""
-    return torch.compiler._is_exporting_flag and (
-        torch.compiler.is_dynamo_compiling() or in_dispatch_mode()
-    )
+    """In this thread."""
+    return _any_export() and (torch.compiler.is_dynamo_compiling() or in_dispatch_mode())
 
 
 def is_compiling() -> bool:
@@ -206,13 +212,20 @@ def layers_of_any_length(is_gru: bool) -> Iterator[None]:
     from torch.export import _patches
 
     name = "gru" if is_gru else "lstm"
-    kernels_in_use = getattr(torch.ops.aten, name).input._dispatch_cache
+    operator = getattr(torch.ops.aten, name).input
+    loop = getattr(_patches, f"{name}_while_loop_impl")
+
+    def with_states_shaped(x: Tensor, hx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        """On torch 2.11 the loop gives them an axis too many."""
+        y, *states = loop(x, hx, *arguments)
+        return y, *map(Tensor.view_as, states, [hx] if is_gru else hx)
+
     try:
-        with getattr(_patches, f"register_{name}_while_loop_decomposition")():
-            kernels_in_use.clear()
+        with _patches._register_rnn_while_loop_decomposition(operator, with_states_shaped):
+            operator._dispatch_cache.clear()
             yield
     finally:
-        kernels_in_use.clear()
+        operator._dispatch_cache.clear()
 
 
 def let_dynamo_trace(cls: type) -> None:

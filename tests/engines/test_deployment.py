@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lstm_ext import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell, fuse, unfuse
-from tests.helpers import assert_same
+from tests.helpers import assert_same, tensors_in
 from tests.tools import Holding, counting_passes, to_onnx, torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -244,6 +244,17 @@ def test_an_export_leaves_other_threads_alone(name):
 
     CONVERTERS[name](Pausing().eval(), torch.randn(2, 5, 3))
     torch.testing.assert_close(results[0], (expected, 1))
+
+
+@pytest.mark.parametrize("kind", [FusedLSTM, FusedGRU])
+def test_code_after_an_exported_layer_sees_the_states_true_shape(kind):
+    class Last(Holding):
+        def forward(self, x):
+            h = tensors_in(self.layer(x))[1]
+            return h.permute(1, 0, 2).flatten(1)
+
+    model, x = Last(kind(3, 4, 2, batch_first=True)), torch.randn(2, 9, 3)
+    torch.testing.assert_close(export(model, x[:, :5].clone()).module()(x), model(x))
 
 
 def test_fx_applies_hooks_once():
