@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "passes.h"
+#include "plain_call.h"
 
 namespace lstm {
 
@@ -30,6 +31,7 @@ PYBIND11_MODULE(_native, module) {
       .def("forward", &Passes::forward)
       .def("backward", &Passes::backward);
 
+  bind_plain_call(module);
   cpu::bind(module);
   cuda::bind(module);
   // Built in, so that the kernels always agree with this module about their arguments.

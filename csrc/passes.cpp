@@ -66,6 +66,15 @@ std::vector<Weights> Passes::read_weights(const Read& read) const {
   return all;
 }
 
+Passes Passes::with_weights(const py::tuple& weights) const {
+  Passes fixed = *this;
+  fixed.blank_.weights = read_weights([&](size_t at) {
+    return Array{TensorView(weights[at - kFirstWeight]).start(), blank_.whole.dtype};
+  });
+  fixed.input_sizes_.resize(kFirstWeight);
+  return fixed;
+}
+
 void Passes::read_rows(Stack& stack, py::handle rows, const Tensors& tensors) const {
   Layer& whole = stack.whole;
   Sequence& s = whole.sequence;
@@ -104,8 +113,10 @@ Stack Passes::open(py::handle rows, const py::tuple& inputs, Tensors& tensors) c
   if (inputs.size() != input_sizes_.size()) throw std::runtime_error("wrong number of weights");
   Stack stack = blank_;
   if (!rows.is_none()) read_rows(stack, rows, tensors);
-  stack.weights =
-      read_weights([&](size_t at) { return tensors.input(item(inputs, at), input_sizes_[at]); });
+  if (stack.weights.empty()) {
+    stack.weights =
+        read_weights([&](size_t at) { return tensors.input(item(inputs, at), input_sizes_[at]); });
+  }
   Layer& whole = stack.whole;
   whole.x = read_lines(tensors, item(inputs, kX), whole.input, whole.x_strides);
   return stack;

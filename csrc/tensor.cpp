@@ -9,11 +9,21 @@ namespace {
 constexpr const char* kChanged =
     "a tensor changed its shape, dtype or device during a layer's call";
 
-// The memory layout of DLPack 1.x's DLPackExchangeAPI, up to the one entry in use.
+// The memory layout of DLPack 1.x's DLManagedTensorVersioned.
+struct OwnedTensor {
+  uint32_t major, minor;
+  void* context;
+  void (*release)(void* self);
+  uint64_t flags;
+  TensorView view;
+};
+
+// The memory layout of DLPack 1.x's DLPackExchangeAPI, up to the last entry in use.
 struct ExchangeApi {
   uint32_t major, minor;
   const ExchangeApi* previous;  // an older major version's, or null
-  void *allocate, *export_owning, *import_owning;
+  void *allocate, *export_owning;
+  int (*import_owning)(OwnedTensor* tensor, PyObject** object);
   int (*export_view)(void* object, TensorView* view);
 };
 
@@ -39,15 +49,6 @@ const Torch& torch() {
   return found;
 }
 
-// False for anything but an ordinary tensor with memory.
-bool try_view(py::handle tensor, TensorView& view) {
-  const py::handle type = py::type::handle_of(tensor);
-  if (!type.is(torch().tensor_type) && !type.is(torch().parameter_type)) return false;
-  if (torch().api->export_view(tensor.ptr(), &view) == 0) return true;
-  PyErr_Clear();
-  return false;
-}
-
 // torch keeps some negations as a flag, which DLPack drops.
 bool is_negated(py::handle tensor) {
   const auto flag =
@@ -68,6 +69,26 @@ TensorView::TensorView(py::handle tensor) {
 }
 
 void find_torch() { torch(); }
+
+bool try_view(py::handle tensor, TensorView& view) {
+  const py::handle type = py::type::handle_of(tensor);
+  if (!type.is(torch().tensor_type) && !type.is(torch().parameter_type)) return false;
+  if (torch().api->export_view(tensor.ptr(), &view) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+py::object quick_tensor(const TensorView& like) {
+  constexpr uintptr_t kAlignment = 64;  // as torch's
+  void* const memory =
+      ::operator new(sizeof(OwnedTensor) + kAlignment + like.size() * size_of(like.dtype()));
+  auto* const owned = new (memory) OwnedTensor{1, 0, nullptr, ::operator delete, 0, like};
+  owned->view.data = reinterpret_cast<char*>(round_up(uintptr_t(owned + 1), kAlignment));
+  owned->view.byte_offset = 0;
+  PyObject* tensor;
+  if (torch().api->import_owning(owned, &tensor) != 0) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(tensor);
+}
 
 Dtype TensorView::dtype() const {
   constexpr uint8_t kBfloatCode = 4;

@@ -33,6 +33,12 @@ struct TensorView {
 // Must come before any other use. Raises if torch's DLPack is of another major version.
 void find_torch();
 
+// False for anything but an ordinary tensor with memory.
+bool try_view(py::handle tensor, TensorView& view);
+
+// An uninitialised CPU tensor, in half the time of torch's own. Its storage cannot be resized.
+py::object quick_tensor(const TensorView& like);
+
 Dtype dtype_of(py::handle torch_dtype);
 
 // Bytes that are the same wherever the arguments' shapes, dtypes and devices are. An argument is

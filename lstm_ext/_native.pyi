@@ -45,6 +45,14 @@ class Passes:
         /,
     ) -> None: ...
 
+class PlainCall:
+    def __init__(
+        self, layout: object, packed: _Tensors, store: WeightStore, sources: list[Tensor], /
+    ) -> None: ...
+    def run(
+        self, target: Target, input: Tensor, hx: object, weights: list[Tensor], grad: bool, /
+    ) -> object: ...
+
 class CpuTarget(Target):
     def __init__(self, instruction_set: str, threads: int, vnni: bool, /) -> None: ...
 

@@ -123,7 +123,7 @@ class Passes(Layout):
         sizes = [prod(shape or ()) for shape in self.input_shapes]
         self.on_cpu = call.device.type == "cpu"
         self.is_empty = not (call.batch and call.config.hidden_size)
-        native = _native.Passes(
+        self.native = native = _native.Passes(
             call,
             weight_fields(call.config),
             sizes if weight_sizes is None else [*sizes[:3], *weight_sizes],
