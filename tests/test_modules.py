@@ -107,6 +107,18 @@ def test_substituted_weights(substitute):
     assert_same(ours, theirs, randn(4, 3, 5))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("batch_first", True), ("dropout", 0.5), ("reverse", True), ("forget_gate", False)],
+)
+def test_settings_changed_between_calls_are_seen(name, value):
+    lstm, x = FusedLSTM(5, 6, 2), torch.randn(4, 4, 5)
+    lstm(x)
+    setattr(lstm, name, value)
+    weights = [functional.Weights(*direction) for direction in lstm.all_weights]
+    assert_same(lstm, lstm, x, call=lambda x: functional.lstm(x, weights, **{name: value}))
+
+
 def test_writes_through_data_are_seen(device):
     ours, theirs = pair(5, 6, device=device, dtype=torch.float32)
     x = randn(4, 3, 5, device=device, dtype=torch.float32)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ fp32_precision = torch._C._get_fp32_precision_getter  # the public properties ta
 cudnn_enabled = torch._C._get_cudnn_enabled
 is_tracing = torch._C._is_tracing
 graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
+own_parameters = attrgetter("_parameters")
 has_storage = torch._C._has_storage
 unwrap_dead = torch._functorch.utils.unwrap_dead_wrappers
 

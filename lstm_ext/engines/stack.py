@@ -32,6 +32,7 @@ def run(
     frozen: Frozen | None = None,
     training: bool = True,
     kernels_only: bool = False,
+    is_plain: bool = False,
 ) -> Any:
     """Return what torch's layer or cell would.
 
@@ -39,9 +40,10 @@ def run(
         frozen: Stands in for the kernels, eager or compiled, and takes the inputs uncast.
         training: The mode that an exported or traced operator records.
         kernels_only: Return None instead of running anything but the eager kernels.
+        is_plain: The caller has just found `routing.is_plain_eager()` to be true.
     """
     key = None
-    if frozen is None and routing.is_plain_eager():
+    if frozen is None and (is_plain or routing.is_plain_eager()):
         key = config, _native.signature(input, hx, weights, lengths, resets)
         if passes := repeated.get(key):
             rows = NO_ROWS
@@ -58,7 +60,7 @@ def run(
         key = None
     lengths, resets = checks.as_tensor("lengths", lengths), checks.as_tensor("resets", resets)
     call = checks.describe(config, weights, input, hx, lengths, resets)
-    inputs = inputs_of(call, weights, input, hx)
+    inputs, weights = inputs_of(call, weights, input, hx), list(weights)
     route = routing.choose(call, inputs)
     declined = kernels_only and route is not routing.KERNELS
     if watching.watchers and not torch.compiler.is_dynamo_compiling():

@@ -1,6 +1,7 @@
 """What the fused layers and cells share."""
 
 import math
+from operator import attrgetter, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +17,8 @@ GRU_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
 LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **GRU_OPTIONS}
 # These draw nothing, so a seed gives the other weights that torch would.
 _STARTING_VALUES = {"weight_ph": 0.0, "weight_ln_": 1.0, "bias_ln_": 0.0}
+_by_settings: dict[tuple[Any, ...], tuple[Config, Any]] = {}
+_MOST_SETTINGS = 1024
 
 
 def _starting_value(name: str) -> float | None:
@@ -31,9 +34,16 @@ class Fused(nn.Module):
     forget_gate: bool
     layer_norm: bool
     recurrent_dropout: float
-    _frozen_weights = None
     save_memory: bool
+    _frozen_weights = None
+    _stock_settings: ClassVar[list[str]] = ["training", "input_size", "hidden_size", "bias"]
+    _settings: ClassVar[Any] = None  # reads every attribute that fused_config does
     __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock", "_flat_weights"]
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        options = getattr(cls, "extra_options", None)  # none beneath other people's subclasses
+        cls._settings = options and attrgetter("stock_class", *cls._stock_settings, *options)
 
     def fused_config(self) -> Config:
         """The sizes and options as they stand now."""
@@ -92,22 +102,43 @@ class Fused(nn.Module):
             raise RuntimeError("a scripted layer that uses recurrent_dropout cannot be trained")
 
     def _run_fused(self, input: Any, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
-        config = self.fused_config()
         if isinstance(input, Proxy):
             self.refuse_extensions("traced with torch.fx", lengths, resets)
             return symbolic.record_call(self, input, hx)
-        if torch.jit.is_tracing():
-            self._flatten_for_cudnn()
-        weights = self.current_weights(config)
+        frozen, is_plain = self._frozen_weights, routing.is_plain_eager()
+        if is_plain and self._settings:
+            config, weights = self._look_up_quickly(self._settings(self))
+        else:
+            if torch.jit.is_tracing():
+                self._flatten_for_cudnn()
+            config = self.fused_config()
+            weights = self.current_weights(config)
         return stack.run(
-            config, weights, input, hx, lengths, resets, self._frozen_weights, self.training
+            config, weights, input, hx, lengths, resets, frozen, self.training, is_plain=is_plain
         )
+
+    def _look_up_quickly(self, settings: tuple[Any, ...]) -> tuple[Config, Any]:
+        """fused_config and current_weights, in a third of their time."""
+        if not (known := _by_settings.get(settings)):
+            if len(_by_settings) >= _MOST_SETTINGS:  # as when a dropout rate follows a schedule
+                _by_settings.clear()
+            config = self.fused_config()
+            known = _by_settings[settings] = config, itemgetter(*weight_shapes(config))
+        config, pick_weights = known
+        try:
+            return config, pick_weights(torch_private.own_parameters(self))
+        except KeyError:
+            return config, self.current_weights(config)
 
     def _flatten_for_cudnn(self) -> None:
         """Lay the weights out as torch's operator wants them, before an artefact takes them."""
 
 
 class FusedLayers(Fused, torch_private.FreshFlatWeights):
+    _stock_settings: ClassVar[list[str]] = [
+        *Fused._stock_settings, "proj_size", "num_layers", "bidirectional", "batch_first", "dropout"
+    ]  # fmt: skip
+
     def _set_options(self, device: Any, dtype: Any, **options: Any) -> None:
         super()._set_options(device, dtype, **options)
         torch_private.set_weight_names(self, list(weight_shapes(self.fused_config())))
