@@ -51,6 +51,8 @@ void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
     V sums[Rows][Vectors] = {};
     for (const i64 end = lesser(k + block_depth, depth); k < end; ++k, a += a_step, b += b_step) {
       if (Rows > 2) __builtin_prefetch(upcoming + k, 0, 2);
+      UNROLL for (int v = 0; Rows <= 3 && v < Vectors; v += 64 / kVectorBytes)
+          __builtin_prefetch(b + v + 1024 / kVectorBytes);
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Real scalar = a[row * row_stride];
         UNROLL for (int v = 0; v < Vectors; ++v) {

@@ -18,8 +18,8 @@ _target = cache(_native.CpuTarget)
 PENDING: set[str] = set()
 
 
-def run(call: Call, backward: bool, native: Callable[..., None], *arguments: Any) -> None:
-    native(_target(instruction_set, torch.get_num_threads(), allow_vnni), *arguments)
+def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
+    return native(_target(instruction_set, torch.get_num_threads(), allow_vnni), *arguments)
 
 
 def describe(call: Call) -> list[str]:

@@ -1,7 +1,7 @@
 """The engine of a frozen layer: the kernels, on weights that are packed once."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from lstm_ext import _native
 from lstm_ext.backends import cpu
-from lstm_ext.backends.passes import NO_ROWS, Layout, Passes, backend_for
+from lstm_ext.backends.passes import Layout, Passes, backend_for
 from lstm_ext.core import checks
 from lstm_ext.core.call import Call, Outputs, Rows
-from lstm_ext.core.config import Config
 from lstm_ext.engines import autograd, compiled, eager, routing, stack
 from lstm_ext.frozen import int8
 
@@ -54,19 +53,14 @@ def _in_a_fixed_place(weight: Tensor) -> Tensor:
     return weight if is_usable else weight.clone(memory_format=torch.contiguous_format)
 
 
-def _addresses(weights: Sequence[Tensor]) -> list[int]:
-    return [*map(Tensor.data_ptr, weights)]
-
-
 def _cast(tensors: Sequence[Any], dtype: torch.dtype) -> Any:
     return tuple(t if t is None or t.dtype is dtype else t.to(dtype) for t in tensors)
 
 
 class PlainCall(NamedTuple):
-    config: Config
-    addresses: list[int]  # of the layer's weights
-    passes: Passes
-    packed: PackedWeights
+    call: Call
+    backend: Any
+    run: Callable[..., Any]
 
 
 class FrozenWeights:
@@ -88,7 +82,7 @@ class FrozenWeights:
 
     def packed(self, call: Call, weights: Sequence[Tensor]) -> PackedWeights:
         as_int8 = self.int8 and backend_for(call) is cpu
-        key = call.dtype, as_int8, *_addresses(weights)
+        key = call.dtype, as_int8, *map(Tensor.data_ptr, weights)
         if (found := self.forms.get(key)) is None:
             if len(self.forms) >= _MOST_FORMS:
                 self.forget()
@@ -103,15 +97,12 @@ class FrozenWeights:
         plain = self.plain_calls.get(key) or (key and self._prepare(key, layer, input, hx))
         if not plain:
             return None
-        config, addresses, passes, packed = plain
-        weights, states = layer.current_weights(config), stack.states_of(config, hx)
-        if _addresses(weights) != addresses:
+        call, backend, run = plain
+        weights = layer.current_weights(call.config)
+        results = backend.run(call, False, run, input, hx, weights, torch.is_grad_enabled())
+        if results is None:
             self.plain_calls.pop(key, None)
-            return None
-        if autograd.needs_gradients((input, *states, *weights)):
-            return None
-        inputs = input, *states, *packed.weights
-        return stack.results(config, passes.forward(NO_ROWS, inputs, None, packed.store))
+        return results
 
     def _prepare(self, key: bytes, layer: Any, input: Any, hx: Any) -> PlainCall | None:
         config = layer.fused_config()
@@ -119,15 +110,18 @@ class FrozenWeights:
         if config.dropout or config.recurrent_dropout or not are_parameters(weights):
             return None
         call = checks.describe(config, weights, input, hx)
-        if routing.choose(call, stack.inputs_of(call, weights, input, hx)) is not routing.KERNELS:
+        inputs = stack.inputs_of(call, weights, input, hx)
+        if routing.choose(call, inputs) is not routing.KERNELS or autograd.needs_gradients(inputs):
             return None
         packed = self.packed(call, weights)
-        if packed.dtype is not call.dtype:
+        passes = packed.passes(call)
+        backend: Any = backend_for(call)
+        if passes.is_empty or packed.dtype is not call.dtype or backend.PENDING:
             return None
         if len(self.plain_calls) >= _MOST_PLAIN_CALLS:
             self.plain_calls.clear()
-        plain = PlainCall(config, _addresses(weights), packed.passes(call), packed)
-        self.plain_calls[key] = plain
+        native = _native.PlainCall(passes, packed.weights, packed.store, packed.sources)
+        plain = self.plain_calls[key] = PlainCall(call, backend, native.run)
         return plain
 
     def __call__(self, call: Call, rows: Rows, inputs: Sequence[Any]) -> Outputs:
