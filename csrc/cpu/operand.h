@@ -69,11 +69,7 @@ class PackedWeights {
                             ? width * vectors_for<Real>(block_rows_)
                             : vectors_for<Real>(form == Form::kPlain ? columns : rows);
     panels_ = {nullptr, depth, vectors, width, depth * width, width};
-    const Sequence& s = layer.sequence;
-    bool in_place =
-        !layer.store && s.lines <= (s.steps == 1 ? kMostRowsInPlace : kMostLinesInPlace);
-    if (form == Form::kPlain) in_place &= weights.dtype == kDtypeOf<Real> && columns % kWidth == 0;
-    if (in_place) {
+    if (stays_in_place(layer)) {
       if (form == Form::kPlain)
         panels_ = {static_cast<V*>(weights.data), depth, vectors, vectors, width};
       return;
@@ -114,9 +110,17 @@ class PackedWeights {
   }
 
  private:
-  // Packing costs about as much as this many passes over the weights, and one pass serves all the
-  // rows of a step.
-  static constexpr i64 kMostLinesInPlace = 4, kMostRowsInPlace = 32;
+  // Packing costs several passes over the weights, and more once they outgrow the core's cache. A
+  // pass serves all the rows of a step.
+  bool stays_in_place(const Layer& layer) const {
+    constexpr i64 kFewLines = 4, kMostLines = 32, kLargeWeights = 1 << 17;
+    const Sequence& s = layer.sequence;
+    if (layer.store || s.lines > kMostLines) return false;
+    if (form_ == Form::kPlain) {
+      return s.steps <= kFewLines && weights_.dtype == kDtypeOf<Real> && columns_ % kWidth == 0;
+    }
+    return s.steps == 1 || s.lines <= kFewLines || rows_ * columns_ >= kLargeWeights;
+  }
 
   ColumnScales* all_scales() const { return static_cast<ColumnScales*>(scales_.data()); }
 
@@ -132,24 +136,37 @@ class PackedWeights {
     }
   }
 
+  // Its loads jump about too much for the processor to foresee, so it asks for the next strip.
   void transpose_panel(V* to, i64 panel) const {
     const bool widens = encoding_ == Encoding::kReal && weights_.dtype != kDtypeOf<Real>;
     const i64 depth = panels_.depth, width = panels_.width;
     for (int v = 0; v < panels_.vectors_in(panel); ++v) {
       const auto [first, rows, row_bytes] = strip(panel, v);
-      for (i64 k = 0; k < depth; k += kWidth) {
+      const char* next_strip = (v + 1 < width ? strip(panel, v + 1) : strip(panel + 1, 0)).first;
+      const auto transpose_block = [&, first = first, row_bytes = row_bytes](
+                                       i64 k, i64 rows, i64 count,
+                                       bool widens) __attribute__((always_inline)) {
         V block[kWidth];
         UNROLL for (int i = 0; i < kWidth; ++i) {
           const char* const row = first + i * row_bytes;
+          const i64 bytes = count > kWidth ? kVectorBytes : row_bytes - k * sizeof(Real);
           block[i] = i >= rows ? V{}
-                     : widens ? load<Real>({const_cast<char*>(row), weights_.dtype}, k, depth - k)
-                              : load_bytes<V>(row + k * sizeof(Real), row_bytes - k * sizeof(Real));
+                     : widens  ? load<Real>({const_cast<char*>(row), weights_.dtype}, k, count)
+                               : load_bytes<V>(row + k * sizeof(Real), bytes);
+          if (i * kVectorBytes % kCacheLine) continue;
+          __builtin_prefetch(next_strip + i * kVectorBytes, 0, 2);
         }
+        next_strip += kWidth * kVectorBytes >> widens;
         Simd<Real>::transpose(block);
         UNROLL for (int i = 0; i < kWidth; ++i) {
-          if (k + i < depth) to[(k + i) * width + v] = block[i];
+          if (i < count) to[(k + i) * width + v] = block[i];
         }
+      };
+      i64 k = 0;
+      if (rows == kWidth && !widens) {
+        for (; k + kWidth < depth; k += kWidth) transpose_block(k, kWidth, kWidth + 1, false);
       }
+      for (; k < depth; k += kWidth) transpose_block(k, rows, depth - k, widens);
     }
   }
 

@@ -86,7 +86,7 @@ class Multiplier {
         for (i64 tile = begin; tile < end; ++tile) {
           for (i64 panel = first_panel; panel < lesser(first_panel + band, panels); ++panel) {
             PanelRow<Real> sums[kTileRows];
-            multiply_panel(left, tiles, tile, right, panel, right.data, sums);
+            multiply_panel(left, tiles, tile, right, panel, right.data, {}, sums);
             finish_tile(tiles, tile, panel, sums, finish);
           }
         }
@@ -138,47 +138,31 @@ class Multiplier {
   INLINE void multiply(const Left<Real>& a, const Tiles& tiles, i64 tile,
                        const PackedWeights<Real>& weights, i64 panel, i64 next,
                        PanelRow<Real>* sums) const {
-    if (!weights.has_panels()) return multiply_strips(a, tiles, tile, weights, panel, next, sums);
+    if (!weights.has_panels()) return multiply_strips(a, tiles, tile, weights, panel, sums);
     const Panels<Real>& b = weights.panels();
     const i64 part = greater(0, b.width - (tiles.count - tile));
-    multiply_panel(a, tiles, tile, b, panel, b.data + next * b.panel_stride + part * b.depth, sums);
-    if constexpr (std::is_same_v<Real, float>) {
-      if (product_ >= Product::kBytes) {
-        rescale(row_scales() + tiles.first_row(tile), tiles.rows(tile), weights.scales(panel),
-                b.vectors_in(panel), sums);
-      }
-    }
+    Scaling scaling{};
+    if (product_ >= Product::kBytes)
+      scaling = {row_scales() + tiles.first_row(tile), weights.scales(panel)};
+    multiply_panel(a, tiles, tile, b, panel, b.data + next * b.panel_stride + part * b.depth,
+                   scaling, sums);
   }
 
   INLINE void multiply_panel(const Left<Real>& a, const Tiles& tiles, i64 tile,
                              const Panels<Real>& b, i64 panel, const Vector<Real>* upcoming,
-                             PanelRow<Real>* sums) const {
+                             Scaling scaling, PanelRow<Real>* sums) const {
     tile_function<Real>(tiles.rows(tile), b.vectors_in(panel), product_)(
         a.data + tiles.first_row(tile) * a.row_stride, a, b.data + panel * b.panel_stride, b,
-        upcoming, sums);
+        upcoming, scaling, sums);
   }
 
   __attribute__((noinline)) void multiply_strips(const Left<Real>& a, const Tiles& tiles, i64 tile,
                                                  const PackedWeights<Real>& weights, i64 panel,
-                                                 i64 next, PanelRow<Real>* sums) const {
+                                                 PanelRow<Real>* sums) const {
     const auto multiply = strip_function<Real>(tiles.rows(tile), product_, weights.dtype());
-    const Panels<Real>& b = weights.panels();
-    const bool widens = product_ == Product::kReal && weights.dtype() != kDtypeOf<Real>;
-    const i64 step = ceil_div(kVectorBytes >> widens, tiles.count);
-    for (int v = 0; v < b.vectors_in(panel); ++v) {
-      const Strip strip = weights.strip(panel, v);
-      const i64 share = tile * step * kLanes<Real> * vectors_for<Real>(b.depth);
-      multiply(a.data + tiles.first_row(tile) * a.row_stride, a.row_stride, b.depth, strip,
-               weights.dtype(), {weights.strip(next, v).first + share, step}, sums, v);
-    }
-  }
-
-  __attribute__((noinline)) static void rescale(const RowScale* rows, int count,
-                                                const ColumnScales* columns, int vectors,
-                                                PanelRow<float>* sums) {
-    for (int v = 0; v < vectors; ++v) {
-      const ColumnScales column = columns[v];
-      for (int row = 0; row < count; ++row) sums[row][v] = column.real(sums[row][v], rows[row]);
+    for (int v = 0; v < weights.panels().vectors_in(panel); ++v) {
+      multiply(a.data + tiles.first_row(tile) * a.row_stride, a.row_stride, weights.panels().depth,
+               weights.strip(panel, v), weights.dtype(), sums, v);
     }
   }
 

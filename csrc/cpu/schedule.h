@@ -20,20 +20,25 @@ struct Schedule {
   bool vnni;
 
   Schedule(const Layer& layer, Processor processor, bool private_gradients) : vnni(processor.vnni) {
+    const Sequence& s = layer.sequence;
     const i64 rows =
         ceil_div(weight_blocks(layer.kind) * layer.hidden, values_per_element(encoding_of(layer)));
     const i64 weights = rows * (layer.input + layer.output);
-    const i64 cost = (layer.sequence.lines + 1) * layer.directions * weights / kLanes<float>;
-    threads = greater(1, lesser(processor.threads, cost / kLeastThreadCost));
+    const auto bytes = [&](i64 elements) { return elements * size_of(wide(layer.dtype)); };
+    const i64 cost = (s.lines + 1) * layer.directions * weights / kLanes<float>;
+    // A second core also doubles the cache, which pays in the smallest call.
+    const bool fills_cache = 4 * bytes(weights) > 3 * kCoreCacheBytes;
+    threads = lesser(processor.threads, greater(1 + fills_cache, cost / kLeastThreadCost));
     if (threads > 1 && teams_start_slowly()) {
       threads = greater(1, lesser(threads, cost / kLeastNewThreadCost));
     }
     const int per_direction = greater(1, threads / layer.directions);
-    // A lane streams all of W_hh for its own rows, which takes enough rows to pay unless it stays
-    // in the core's cache. Its private gradients may be no larger than its share of the gates.
-    const bool cached = rows * layer.output * size_of(wide(layer.dtype)) <= kCoreCacheBytes;
-    i64 most = layer.sequence.batch / (cached ? 1 : 2 * kTileRows);
-    if (private_gradients) most = lesser(most, layer.sequence.lines / (layer.input + layer.output));
+    // A lane streams all the weights of a step for its own rows, which takes enough rows to pay
+    // unless they stay in the core's cache. Its private gradients may be no larger than its share
+    // of the gates.
+    const bool cached = bytes(s.steps == 1 ? weights : rows * layer.output) <= kCoreCacheBytes;
+    i64 most = s.batch / (cached ? 1 : s.steps == 1 ? kTileRows : 2 * kTileRows);
+    if (private_gradients) most = lesser(most, s.lines / (layer.input + layer.output));
     lanes_per_direction = greater(1, lesser(per_direction, most));
     while (per_direction / lanes_per_direction * lanes_per_direction * 8 < per_direction * 7) {
       --lanes_per_direction;

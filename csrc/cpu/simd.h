@@ -99,39 +99,50 @@ struct Simd {
     return expm1 / (expm1 + 2);
   }
 
+  template <int Round = 1>
   static INLINE void transpose(Value (&rows)[kWidth]) {
-    UNROLL for (int round = 1; round < kWidth; round *= 2) {
+    if constexpr (Round < kWidth) {
       Value next[kWidth];
       UNROLL for (int i = 0; i < kWidth / 2; ++i) {
-        next[i] = every_other<0>(rows[2 * i], rows[2 * i + 1], kIndices);
-        next[i + kWidth / 2] = every_other<1>(rows[2 * i], rows[2 * i + 1], kIndices);
+        next[i] = shuffle<EveryOther<Round, 0>>(rows[2 * i], rows[2 * i + 1]);
+        next[i + kWidth / 2] = shuffle<EveryOther<Round, 1>>(rows[2 * i], rows[2 * i + 1]);
       }
       UNROLL for (int i = 0; i < kWidth; ++i) rows[i] = next[i];
+      transpose<2 * Round>(rows);
     }
   }
 
-  // Given kWidth rows, lane i of the result is the sum of rows[i]. Given fewer, the result is a
-  // row for a further call.
-  template <int Count>
+  // Given kWidth rows, lane i of the result is the sum of rows[i]. Given fewer, the result stands
+  // for that many `Merged` rows in a further call.
+  template <int Merged = 1, int Count>
   static INLINE Value row_sums(const Value (&rows)[Count]) {
     if constexpr (Count == 1) {
       return rows[0];
     } else {
       Value halved[Count / 2];
       UNROLL for (int i = 0; i < Count / 2; ++i) {
-        halved[i] = every_other<0>(rows[2 * i], rows[2 * i + 1], kIndices) +
-                    every_other<1>(rows[2 * i], rows[2 * i + 1], kIndices);
+        halved[i] = shuffle<EveryOther<Merged, 0>>(rows[2 * i], rows[2 * i + 1]) +
+                    shuffle<EveryOther<Merged, 1>>(rows[2 * i], rows[2 * i + 1]);
       }
-      return row_sums(halved);
+      return row_sums<2 * Merged>(halved);
     }
   }
 
-  template <class Combine>
+  // Reads the lanes as a matrix of that many columns.
+  template <int Columns>
+  static INLINE Value transposed_lanes(Value x) {
+    return shuffle<Transposed<Columns>>(x, x);
+  }
+
+  template <int Round = 1, class Combine>
   static INLINE Real reduce(Value x, const Combine& combine) {
-    UNROLL for (int round = 1; round < kWidth; round *= 2) {
-      x = combine(every_other<0>(x, x, kIndices), every_other<1>(x, x, kIndices));
+    if constexpr (Round == kWidth) {
+      return x[0];
+    } else {
+      return reduce<2 * Round>(
+          combine(shuffle<EveryOther<Round, 0>>(x, x), shuffle<EveryOther<Round, 1>>(x, x)),
+          combine);
     }
-    return x[0];
   }
 
   static INLINE Real sum(Value x) { return reduce(x, std::plus<>()); }
@@ -153,13 +164,36 @@ struct Simd {
     return Value{Lane...};
   }
 
-  template <int First, int... Lane>
-  static INLINE Value every_other(Value a, Value b, std::integer_sequence<int, Lane...>) {
+  // The even or odd parts of one vector, then those of another. The first rounds take lanes within
+  // each 16 bytes and the others whole 16 bytes, since processors do both quickest.
+  template <int Round, int First>
+  struct EveryOther {
+    static constexpr int kBlock = 16 / sizeof(Real);
+    static constexpr int kPart = Round < kBlock ? 1 : kBlock,
+                         kSpan = Round < kBlock ? kBlock : kWidth;
+
+    static constexpr int source(int lane) {
+      const int from = (lane % kSpan / kPart * 2 + First) * kPart + lane % kPart;
+      return lane / kSpan * kSpan + from % kSpan + from / kSpan * kWidth;
+    }
+  };
+  template <int Columns>
+  struct Transposed {
+    static constexpr int kRows = kWidth / Columns;
+    static constexpr int source(int lane) { return lane % kRows * Columns + lane / kRows; }
+  };
+
+  template <class Order, int... Lane>
+  static INLINE Value shuffle(Value a, Value b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+    return __builtin_shufflevector(a, b, Order::source(Lane)...);
 #else
-    return __builtin_shuffle(a, b, Bits{(2 * Lane + First)...});
+    return __builtin_shuffle(a, b, Bits{Order::source(Lane)...});
 #endif
+  }
+  template <class Order>
+  static INLINE Value shuffle(Value a, Value b) {
+    return shuffle<Order>(a, b, kIndices);
   }
 
   // These keep NaN. Compilers spend twice the instructions on the generic forms.

@@ -35,10 +35,17 @@ INLINE V add_product(V sum, Factor a, V b) {
   if constexpr (Kind == Product::kVnni) return add_vnni_products(sum, a, b);
 }
 
+// What turns a tile's integer sums into real ones.
+struct Scaling {
+  const RowScale* rows;
+  const ColumnScales* columns;
+};
+
 // `upcoming` is a part of the next panel, which comes into cache meanwhile.
 template <class Real, int Rows, int Vectors, Product Kind>
 void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
-                   const Panels<Real>& right, const Vector<Real>* upcoming, PanelRow<Real>* out) {
+                   const Panels<Real>& right, const Vector<Real>* upcoming, Scaling scaling,
+                   PanelRow<Real>* out) {
   using V = Vector<Real>;
   const i64 row_stride = left.row_stride, a_step = left.depth_stride;
   const i64 b_step = right.depth_stride, depth = right.depth;
@@ -50,9 +57,11 @@ void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
     const bool is_first = kExact || k == 0;
     V sums[Rows][Vectors] = {};
     for (const i64 end = lesser(k + block_depth, depth); k < end; ++k, a += a_step, b += b_step) {
-      if (Rows > 2) __builtin_prefetch(upcoming + k, 0, 2);
-      UNROLL for (int v = 0; Rows <= 3 && v < Vectors; v += 64 / kVectorBytes)
-          __builtin_prefetch(b + v + 1024 / kVectorBytes);
+      if (Rows == kTileRows) __builtin_prefetch(upcoming + k, 0, 2);
+      // A short tile outruns the processor's own prefetching.
+      UNROLL for (int v = 0; Rows <= kTileRows / 2 && v < Vectors; v += kCacheLine / kVectorBytes) {
+        __builtin_prefetch(b + v + 1024 / kVectorBytes);
+      }
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Real scalar = a[row * row_stride];
         UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -62,6 +71,8 @@ void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
+        if constexpr (kExact)
+          sums[row][v] = scaling.columns[v].real(sums[row][v], scaling.rows[row]);
         out[row][v] = is_first ? sums[row][v] : out[row][v] + sums[row][v];
       }
     }
@@ -84,24 +95,20 @@ auto tile_function(int rows, int vectors, Product product) {
   return kTables[int(product)][(rows - 1) * kPanelVectors + vectors - 1];
 }
 
-// Memory that comes into cache during a loop, `step` bytes for each vector that the loop reads.
-struct Upcoming {
-  const char* next;
-  i64 step;
-};
-
 // A few dense rows times one strip of weights where they lie, as dot products along their rows. The
 // results are a column of `out`, which is `v`.
 template <class Real, int Rows, Product Kind, bool Widens>
 void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, Dtype dtype,
-                    Upcoming upcoming, PanelRow<Real>* out, int v) {
+                    PanelRow<Real>* out, int v) {
   using V = Vector<Real>;
   constexpr int kWidth = kLanes<Real>, kGroup = lesser(kWidth, Rows == 1 ? 8 : kPanelVectors);
   V partial[Rows][kWidth / kGroup];
   for (int group = 0; group < kWidth / kGroup; ++group) {
+    // Each of these goes on through consecutive rows in the next groups, as one stream.
     const char* weights[kGroup];
     UNROLL for (int i = 0; i < kGroup; ++i) {
-      weights[i] = strip.first + lesser(group * kGroup + i, strip.rows - 1) * strip.row_bytes;
+      weights[i] =
+          strip.first + lesser(group + i * (kWidth / kGroup), strip.rows - 1) * strip.row_bytes;
     }
     V sums[Rows][kGroup] = {};
     const auto add = [&](i64 k, i64 count, i64 weight_bytes) __attribute__((always_inline)) {
@@ -110,7 +117,6 @@ void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, 
         values[row] = load_bytes<V>(a + row * a_stride + k, count * sizeof(Real));
       }
       UNROLL for (int i = 0; i < kGroup; ++i) {
-        if (Rows > 1) __builtin_prefetch(upcoming.next += upcoming.step, 0, 2);
         V w;
         if constexpr (Widens) {
           w = widen(load_bytes<Halves>(weights[i] + 2 * k, 2 * count), dtype);
@@ -130,7 +136,9 @@ void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, 
     }
   }
   UNROLL for (int row = 0; row < Rows; ++row) {
-    out[row][v] = Simd<Real>::first_lanes(Simd<Real>::row_sums(partial[row]), strip.rows);
+    out[row][v] = Simd<Real>::first_lanes(Simd<Real>::template transposed_lanes<kGroup>(
+                                              Simd<Real>::template row_sums<kGroup>(partial[row])),
+                                          strip.rows);
   }
 }
 

@@ -107,7 +107,7 @@ def test_the_callers_floating_point_mode_is_restored():
 OUT_OF_MEMORY = """
 import resource, torch, lstm_ext
 torch.set_num_threads(1)
-lstm, x = lstm_ext.FusedLSTM(4096, 2048).requires_grad_(False), torch.randn(8, 1, 4096)
+lstm, x = lstm_ext.FusedLSTM(4096, 2048).requires_grad_(False), torch.randn(40, 1, 4096)
 limits = resource.getrlimit(resource.RLIMIT_AS)
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + (80 << 20), limits[1]))
