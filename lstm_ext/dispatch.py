@@ -112,6 +112,8 @@ def _serve(
     *given: Any,
 ) -> Any:
     """Whatever the kernels do not take goes to torch, which thus raises its own errors too."""
+    if torch_private.is_tracing():  # which would warn of every size that is read
+        return stock(*given)
     try:
         config, weights, input, hx = arguments = read(*given)
     except _BAD_ARGUMENTS:

@@ -97,6 +97,7 @@ def subclass_of(stock):
         def __init__(self, size):
             super().__init__(size, size, dtype=torch.float64)
             self.reverse, self.recurrent_dropout, self.stock = True, 0.9, "MSFT"
+            self._settings = {"size": size}
             self.layer_norm = nn.LayerNorm(size, dtype=torch.float64)
             self.gates = nn.Linear(size, size, dtype=torch.float64)
             self.states = nn.Parameter(torch.randn(size, dtype=torch.float64))

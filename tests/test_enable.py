@@ -165,6 +165,14 @@ def test_torchscript_made_before_and_after(name, how):
         assert_as_stock(lambda model=model: [values_and_gradients(model, x) for _ in range(3)])
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", CELLS)
+def test_tracing_a_cell_does_not_warn(name):
+    cell, x = example(name, "dense", dtype=torch.float64)
+    with lstm_ext.enable():
+        torch.testing.assert_close(torchscript().trace(cell, x)(x), cell(x))
+
+
 def bad_calls():
     lstm, gru, x = nn.LSTM(3, 4), nn.GRU(3, 4), torch.randn(5, 2, 3)
     cell, h, weights = nn.LSTMCell(3, 4), torch.zeros(1, 2, 4), lstm.all_weights[0]

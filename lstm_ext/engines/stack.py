@@ -55,7 +55,7 @@ def run(
     # A trace would record the checks, with a warning for each.
     if torch.jit.is_tracing():
         arguments = config, weights, input, hx, lengths, resets, training
-        return None if kernels_only else handover.to_exporter(*arguments)
+        return handover.to_exporter(*arguments)
     if isinstance(lengths, (list, tuple)) or isinstance(resets, (list, tuple)):
         key = None
     lengths, resets = checks.as_tensor("lengths", lengths), checks.as_tensor("resets", resets)

@@ -37,13 +37,15 @@ class Fused(nn.Module):
     save_memory: bool
     _frozen_weights = None
     _stock_settings: ClassVar[list[str]] = ["training", "input_size", "hidden_size", "bias"]
-    _settings: ClassVar[Any] = None  # reads every attribute that fused_config does
+    _read_fused_settings: ClassVar[Any] = None  # reads every attribute that fused_config does
     __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock", "_flat_weights"]
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
         options = getattr(cls, "extra_options", None)  # none beneath other people's subclasses
-        cls._settings = options and attrgetter("stock_class", *cls._stock_settings, *options)
+        cls._read_fused_settings = options and attrgetter(
+            "stock_class", *cls._stock_settings, *options
+        )
 
     def fused_config(self) -> Config:
         """The sizes and options as they stand now."""
@@ -106,8 +108,8 @@ class Fused(nn.Module):
             self.refuse_extensions("traced with torch.fx", lengths, resets)
             return symbolic.record_call(self, input, hx)
         frozen, is_plain = self._frozen_weights, routing.is_plain_eager()
-        if is_plain and self._settings:
-            config, weights = self._look_up_quickly(self._settings(self))
+        if is_plain and self._read_fused_settings:
+            config, weights = self._look_up_quickly(self._read_fused_settings(self))
         else:
             if torch.jit.is_tracing():
                 self._flatten_for_cudnn()
