@@ -1,7 +1,11 @@
 """Compiles a kernel with NVRTC. It needs no GPU and no CUDA toolkit."""
 
+import ctypes
 from functools import cache
 from typing import Any, NamedTuple
+
+import torch
+from cuda import pathfinder
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda.kernel import Kernel
@@ -15,66 +19,87 @@ class Compiled(NamedTuple):
 
 
 @cache
-def _nvrtc() -> Any:
+def _nvrtc() -> ctypes.CDLL:
+    """The one that torch has loaded, or else one from pip, conda or the system."""
     try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except pathfinder.DynamicLibNotFoundError as error:
+        is_12 = (torch.version.cuda or "").startswith("12.")
         raise RuntimeError(
-            f"lstm_ext compiles its CUDA kernels with NVRTC, which did not load ({error}). "
-            "torch's CUDA wheels bring it; otherwise run: pip install 'cuda-bindings[all]'"
+            "lstm_ext compiles its CUDA kernels with NVRTC, which was not found. torch's CUDA "
+            f"builds bring it; otherwise run: pip install nvidia-cuda-nvrtc{'-cu12' * is_12}"
         ) from error
-    return nvrtc
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status:
-        raise RuntimeError(f"NVRTC failed with {status!r}")
-    return values[0] if len(values) == 1 else values
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_nvrtc(), name)(*arguments):
+        raise RuntimeError(f"NVRTC's {name} failed with status {status}")
 
 
 def version() -> tuple[int, int]:
-    major, minor = _checked(_nvrtc().nvrtcVersion())
-    return major, minor
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
 
 
-def options(kernel: Kernel, arch: int) -> list[str]:
-    macros = [f"-D{name}={value}" for name, value in kernel.macros]
-    target = f"-arch=sm_{arch}{kernel.arch_suffix}"
-    return [target, "-std=c++17", "-default-device", "--ptxas-options=-v", *macros]
+def architectures() -> list[int]:
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    known = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", known)
+    return list(known)
 
 
-def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
-    nvrtc = _nvrtc()
-    if arch not in _checked(nvrtc.nvrtcGetSupportedArchs()):
+def _target(kernel: Kernel, arch: int) -> str:
+    """Code for an earlier member of a family runs on the later ones, unless it has a suffix."""
+    earliest = arch if kernel.arch_suffix else arch // 10 * 10
+    usable = [known for known in architectures() if earliest <= known <= arch]
+    if not usable:
         raise RuntimeError(
             f"NVRTC {'.'.join(map(str, version()))} cannot compile for sm_{arch}. "
             "Install a torch whose CUDA version supports this GPU."
         )
-    names, texts = ([s.encode() for s in part] for part in zip(*sources().items(), strict=True))
-    text = sources()[kernel.source].encode()
-    program = _checked(nvrtc.nvrtcCreateProgram(text, b"kernel.cu", len(names), texts, names))
+    # Those between the family's first and this one may be for Tegra, whose code does not mix.
+    return f"sm_{arch if arch in usable else min(usable)}{kernel.arch_suffix}"
+
+
+def options(kernel: Kernel, arch: int) -> list[str]:
+    flags = [
+        f"-arch={_target(kernel, arch)}",
+        "-std=c++17",
+        "-default-device",
+        "--ptxas-options=-v",
+    ]
+    if version() >= (12, 9):  # from its own cache, it would give no report
+        flags.append("--no-cache")
+    return flags + [f"-D{name}={value}" for name, value in kernel.macros]
+
+
+def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
+    flags, files, program = options(kernel, arch), sources(), ctypes.c_void_p()
+    text = files[kernel.source].encode()
+    headers = len(files), _strings(list(files.values())), _strings(list(files))
+    _call("nvrtcCreateProgram", ctypes.byref(program), text, b"kernel.cu", *headers)
     try:
-        flags = [option.encode() for option in options(kernel, arch)]
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = (
-            _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            .decode()
-            .rstrip("\0")
-        )
+        failed = _nvrtc().nvrtcCompileProgram(program, len(flags), _strings(flags))
+        log = _read(program, "ProgramLog").decode().rstrip("\0")
         if failed:
             raise RuntimeError(
-                f"NVRTC could not compile {kernel.source} with {' '.join(options(kernel, arch))}. "
+                f"NVRTC could not compile {kernel.source} with {' '.join(flags)}. "
                 f"Please report this; lstm_ext.unfuse(model) goes back to nn.LSTM meanwhile.\n{log}"
             )
-        return Compiled(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        return Compiled(_read(program, "CUBIN"), log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 
-def _read(program: Any, get_size: Any, get: Any) -> bytes:
-    buffer = bytearray(_checked(get_size(program)))
-    _checked(get(program, buffer))
-    return bytes(buffer)
+def _strings(texts: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def _read(program: ctypes.c_void_p, what: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{what}", program, buffer)
+    return buffer.raw
