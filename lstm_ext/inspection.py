@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext import reference
+from lstm_ext.backends.cuda import backend as cuda
+from lstm_ext.backends.passes import backend_for
 from lstm_ext.core import checks
 from lstm_ext.core.call import Call, Engine, Outputs, Rows
 from lstm_ext.core.config import Config, directions, group_weights
@@ -85,11 +87,14 @@ def _from_kernels(
     passes, wide = eager.passes_for(call), torch.promote_types(call.dtype, torch.float32)
     outputs, saved, _ = passes.forward_and_save(rows, (x, h0, c0, *weights), False)
     lengths = layouts.lengths_of(call, rows)
+    products, cells = (passes.saved_part(saved, name) for name in ("gates", "cells"))
+    if backend_for(call) is cuda:
+        products = cuda.by_direction(products)
     sides: list[Sequence[Tensor]] = []
     for side, w in enumerate(group_weights(call.config, weights)):
         z, c = (
-            layouts.to_padded(layouts.time_major(call), rows, passes.saved_part(saved, name)[side])
-            for name in ("gates", "cells")
+            layouts.to_padded(layouts.time_major(call), rows, values[side])
+            for values in (products, cells)
         )
         z, w = z.to(wide), w._replace(weight_hr=None)
         if call.config.layer_norm:

@@ -1,237 +1,328 @@
 // The backward pass of one layer. It goes in chunks of time where it must recompute the gates.
-#include <array>
-
-#include "cell.h"
-#include "cuda/pass.h"
+#include "cuda/gradients.h"
 
 namespace lstm::cuda {
 namespace {
 
-class BackwardPass : Pass {
+class BackwardPass : public Pass {
  public:
   BackwardPass(Session& session, const Layer& layer, int depth)
-      : Pass(session, layer, depth), recompute_(!layer.direction[0].gates) {
-    constexpr i64 kMostChunks = 8;
-    const i64 bytes = layer.directions * sequence_.lines * gates_ * size_of(layer.dtype);
-    const i64 wanted =
-        recompute_ ? lesser(kMostChunks, ceil_div(bytes, session.target.chunk_bytes)) : 1;
-    chunk_steps_ = ceil_div(sequence_.steps, wanted);
-    chunks_ = ceil_div(sequence_.steps, chunk_steps_);
-    capacity_ = lesser(sequence_.lines, chunk_steps_ * sequence_.batch);
-  }
+      : Pass(session, layer, depth),
+        recompute_(!layer.direction[0].gates),
+        chunk_steps_(steps_of_chunk()),
+        chunks_(ceil_div(sequence.steps, chunk_steps_)),
+        capacity_(lesser(sequence.lines, chunk_steps_ * sequence.batch)) {}
 
   void run() {
+    if (geometry.resident) pack_weights();
+    Gradients gradients(*this, capacity_, chunks_);
     allocate();
-    if (geometry_.resident) pack_weights();
-    if (layer_.dx && overlapping_chunks())
-      session_.zero(layer_.dx.data, sequence_.lines * layer_.input * size_of(layer_.dtype));
     for (i64 chunk = 0; chunk < chunks_; ++chunk) {
       open_chunk(chunk);
-      const bool wants_hh = layer_.direction[0].gradients.hh || layer_.direction[1].gradients.hh;
-      const std::vector<Fed> fed =
-          recompute_ || wants_hh ? fed_for(launch_, capacity_) : std::vector<Fed>();
-      for (int side = 0; recompute_ && side < layer_.directions; ++side)
-        recompute_gates(side, fed[side]);
-      geometry_.resident ? run_resident() : run_steps();
-      if (layer_.projected() && launch_.layer.direction[0].dh0)
-        launch_by_line(session_.support.gather_entering_dh, launch_, 1);
-      take_gradients(fed, chunk > 0);
-      launch_.add_sums = true;
+      gradients.open_chunk();
+      if (geometry.resident) open_wire();
+      if (recompute_) {
+        is_plain() ? copy_fed(gradients) : gather_fed(gradients, launch);
+        gradients.recompute_gates();
+      } else if (!layer.projected()) {
+        point_at_fed(gradients, launch);
+      }
+      folded ? run_folded() : geometry.resident ? launch_resident() : run_steps();
+      if (layer.projected() && !recompute_ && gradients.fed(0).first) rebuild_fed(gradients);
+      gradients.take();
+      launch.add_sums = true;
     }
-    finish();
+    for (int side = 0; side < layer.directions; ++side) finish_sums(side);
   }
 
  private:
   // Chunk-sized scratch, moved for each chunk so that the layer's lines index it.
   struct Window {
     Array Work::* field;
-    Array first;
-    i64 stride, direction_offset;
+    Matrix first;
+    i64 direction_offset;
   };
 
-  // With two directions, each part of dx gets its two shares from different chunks.
-  bool overlapping_chunks() const { return chunks_ > 1 && layer_.directions == 2; }
+  i64 steps_of_chunk() const {
+    constexpr i64 kMostChunks = 6;
+    if (!recompute_) return sequence.steps;
+    const i64 width = layer.directions * (layer.gate_width() + layer.output + layer.input);
+    const i64 bytes = sequence.lines * width * size_of(layer.dtype);
+    const i64 wanted = lesser(kMostChunks, ceil_div(bytes, session.target.settings.chunk_bytes));
+    return ceil_div(sequence.steps, wanted);
+  }
 
-  void add_window(Array Work::* field, i64 width) {
-    // Aligned for vector access, whatever the width.
-    const i64 size = round_up(capacity_ * width, Target::kAlignment);
-    windows_.push_back({field, scratch(layer_.directions * size), width, size});
+  // Each direction has `columns` of each line.
+  Matrix add_window(Array Work::* field, i64 columns, Array memory = {}) {
+    const i64 width = layer.directions * columns;
+    const Matrix all = memory ? dense(memory, capacity_, width) : scratch_matrix(capacity_, width);
+    windows_.push_back({field, all, columns});
+    return all;
   }
 
   void allocate() {
-    const i64 hidden = layer_.hidden, batch = sequence_.batch;
-    add_window(&Work::dz, gates_);
-    if (recompute_) add_window(&Work::z, gates_);
-    if (layer_.projected() || !geometry_.own_product) add_window(&Work::product, layer_.output);
-    if (layer_.projected()) {
-      add_window(&Work::total_dh, layer_.output);
-      for (Array Work::* field : {&Work::h, &Work::dh})
-        windows_.push_back(
-            {field, scratch(capacity_ * launch_.h_stride), launch_.h_stride, hidden});
+    // dz takes the place of the gates wherever nobody will read those again.
+    const Matrix z = add_window(&Work::z, layer.gate_width(), layer.direction[0].gates);
+    const bool in_place = recompute_ || layer.gates_are_spent;
+    add_window(&Work::dz, layer.gate_width(), in_place ? z.first : Array{});
+    launch.dh_strides = layer.dy_strides;
+    if (layer.projected()) allocate_for_projection();
+    const bool one_launch = sequence.steps == 1 && leaves_directly();
+    if (chunks_ > 1 || (!geometry.resident && !one_launch)) {
+      carry_ =
+          scratch(layer.directions * kCarries * sequence.batch * layer.hidden, wide(layer.dtype));
     }
-    if (chunks_ > 1 || (!geometry_.resident && sequence_.steps > 1))
-      carry_ = scratch(layer_.directions * 2 * batch * hidden, wide(layer_.dtype));
-    launch_.slots = groups() * geometry_.team_slots;
-    for (int side = 0; side < layer_.directions; ++side) {
-      const Direction& d = layer_.direction[side];
-      Work& work = launch_.work[side];
-      work.z = d.gates;
-      work.dh = d.dy;
-      if (d.gradients.bias_ih || d.gradients.bias_hh || d.gradients.peephole)
-        work.sums = scratch(launch_.slots * kSums * hidden, wide(layer_.dtype));
-      // Sixteen bits would lose too much in a sum over chunks.
-      for (const auto& [field, size] : matrices()) {
-        const bool widen = d.gradients.*field && chunks_ > 1 && layer_.dtype != wide(layer_.dtype);
-        totals_[side].*field = widen ? scratch(size, wide(layer_.dtype)) : d.gradients.*field;
+    if (!geometry.resident && !geometry.own_product && (!one_launch || needs_factors())) {
+      step_product_.emplace(*this, true, sequence.steps);
+    }
+    launch.slots = groups() * geometry.team_slots;
+    for (int side = 0; side < layer.directions; ++side) {
+      const Weights& g = layer.direction[side].gradients;
+      launch.work[side].dh = layer.direction[side].dy;
+      if (g.bias_ih || g.bias_hh || g.peephole || g.ln_ih || g.ln_hh || g.ln_c || g.ln_c_bias) {
+        launch.work[side].sums = scratch(launch.slots * slot_size(), wide(layer.dtype));
       }
     }
   }
 
-  std::array<std::pair<Array Weights::*, i64>, 3> matrices() const {
-    return {{{&Weights::ih, gates_ * layer_.input},
-             {&Weights::hh, gates_ * layer_.output},
-             {&Weights::hr, layer_.output * layer_.hidden}}};
+  void allocate_for_projection() {
+    const i64 size = round_up(capacity_ * layer.output, kAlignment);
+    const Array totals = scratch(layer.directions * size, layer.dtype);
+    windows_.push_back({&Work::total_dh, dense(totals, capacity_, layer.output), size});
+    add_window(&Work::h, layer.hidden);
+    if (geometry.projects) return;
+    add_window(&Work::dh, layer.hidden);
+    launch.dh_strides = {sequence.batch * launch.h_stride, launch.h_stride};
+    if (!folded) return;
+    projected_ = add_window(&Work::product, layer.output);
+    launch.product_stride = projected_.stride;
   }
 
-  Array carried_dh(int side) const { return carry_ + 2 * side * sequence_.batch * layer_.hidden; }
-  Array carried_dc(int side) const {
-    return carry_ + (2 * side + 1) * sequence_.batch * layer_.hidden;
-  }
+  i64 slot_size() const { return (layer.normalized() ? kNormalizedSums : kSums) * layer.hidden; }
 
+  // dh has two, because a chunk may write the one before it has read all of the other.
+  enum Carry { kDc, kEvenDh, kOddDh, kCarries };
+  Array carried(int side, Carry carry) const {
+    return carry_ + (side * kCarries + carry) * sequence.batch * layer.hidden;
+  }
+  Array dh_after(int side, i64 chunk) const { return carried(side, chunk % 2 ? kOddDh : kEvenDh); }
+
+  // A GRU's dc is part of its dh wherever it leaves a span.
   void open_chunk(i64 chunk) {
-    const i64 steps = sequence_.steps, done = chunk * chunk_steps_,
-              end = lesser(done + chunk_steps_, steps);
-    for (int side = 0; side < layer_.directions; ++side) {
-      const Direction& whole = layer_.direction[side];
-      Direction& d = launch_.layer.direction[side];
-      Work& work = launch_.work[side];
+    const i64 steps = sequence.steps, done = chunk * chunk_steps_;
+    const i64 end = lesser(done + chunk_steps_, steps);
+    for (int side = 0; side < layer.directions; ++side) {
+      const Direction& whole = layer.direction[side];
+      Direction& d = launch.layer.direction[side];
+      Work& work = launch.work[side];
       work.span = d.reverse ? Span{done, end} : Span{steps - end, steps - done};
-      for (const Window& window : windows_) work.*window.field = moved(window, side);
-      d.dh_n = chunk > 0 ? carried_dh(side) : whole.dh_n;
-      d.dc_n = chunk > 0 ? carried_dc(side) : whole.dc_n;
-      d.dh0 = end < steps ? carried_dh(side) : whole.dh0;
-      d.dc0 = end < steps ? carried_dc(side) : whole.dc0;
+      for (const Window& window : windows_) {
+        work.*window.field = origin_of(window.first, work.span) + side * window.direction_offset;
+      }
+      d.dh_n = chunk > 0 ? dh_after(side, chunk - 1) : whole.dh_n;
+      d.dh0 = end < steps ? dh_after(side, chunk) : whole.dh0;
+      if (layer.kind == CellKind::kGru) continue;
+      d.dc_n = chunk > 0 ? carried(side, kDc) : whole.dc_n;
+      d.dc0 = end < steps ? carried(side, kDc) : whole.dc0;
     }
   }
 
-  Array moved(const Window& window, int side) const {
-    return window.first +
-           (side * window.direction_offset - first_line(launch_.work[side].span) * window.stride);
+  i64 span_steps() const { return launch.work[0].span.steps(); }
+
+  void point_at_fed(const Gradients& gradients, Launch& of) const {
+    of.fed_stride = gradients.fed(0).stride;
+    for (int side = 0; side < layer.directions; ++side) {
+      of.work[side].fed = origin_of(gradients.fed(side), of.work[side].span);
+    }
   }
 
-  void recompute_gates(int side, const Fed& fed) const {
-    take_input_product(side);
-    add_recurrent_product(side, fed);
+  // From the launch's y.
+  void gather_fed(const Gradients& gradients, Launch from) const {
+    point_at_fed(gradients, from);
+    gather(session.target.support.gather_fed, from, 0, span_steps(), gradients.fed(0).columns);
   }
 
-  void run_resident() {
-    if (!layer_.projected()) return launch_resident(launch_);
-    // The kernel carries the recurrent part of dh itself, through the folded weights.
-    Launch outside_only = launch_;
-    for (Work& work : outside_only.work) work.product = {};
-    const i64 steps = launch_.work[0].span.steps();
-    launch_by_line(session_.support.gather_span_dh, outside_only, steps);
-    for (int side = 0; side < layer_.directions; ++side) unproject(side, launch_.work[side].span);
-    launch_resident(launch_);
-    for (int side = 0; side < layer_.directions; ++side) multiply_dz(side, launch_.work[side].span);
-    launch_by_line(session_.support.gather_span_dh, launch_, steps);
+  // Where rows are plain, fed is y a step away, after h0 if the span has the first step. Writes h0,
+  // and returns the other lines of fed with the steps of y that belong there.
+  std::pair<Matrix, Span> start_fed(const Gradients& gradients, int side) const {
+    const Direction& d = layer.direction[side];
+    const Matrix fed = gradients.fed(side);
+    const Span span = launch.work[side].span;
+    const Span steps = d.reverse ? Span{span.begin + 1, lesser(span.end + 1, sequence.steps)}
+                                 : Span{greater(span.begin - 1, 0), span.end - 1};
+    const i64 from_y = count_lines(steps), from_h0 = fed.rows - from_y;
+    queue.copy(fed.some_rows(d.reverse ? from_y : 0, from_h0), dense(d.h0, from_h0, layer.output));
+    return {fed.some_rows(d.reverse ? 0 : from_h0, from_y), steps};
   }
 
+  void copy_fed(const Gradients& gradients) const {
+    for (int side = 0; side < layer.directions; ++side) {
+      const auto [fed, steps] = start_fed(gradients, side);
+      queue.copy(fed, lines(layer.direction[side].y, layer.output, layer.y_stride(), steps));
+    }
+  }
+
+  // The kernel has rebuilt h as it was before the projection.
+  void rebuild_fed(const Gradients& gradients) {
+    const auto project = [&](int side, const Matrix& y, Span steps) {
+      queue.multiply({y, lines(launch.work[side].h, layer.hidden, launch.h_stride, steps),
+                      projection(side).transposed()});
+    };
+    if (is_plain()) {
+      for (int side = 0; side < layer.directions; ++side) {
+        const auto [fed, steps] = start_fed(gradients, side);
+        project(side, fed.some_columns(0, layer.output), steps);
+      }
+      return;
+    }
+    if (!projected_.first) projected_ = scratch_matrix(capacity_, layer.y_stride());
+    Launch rebuilt = launch;
+    for (int side = 0; side < layer.directions; ++side) {
+      const Matrix y = projected_.some_columns(side * layer.output, layer.output);
+      project(side, y, launch.work[side].span);
+      rebuilt.layer.direction[side].y = y.first;
+    }
+    gather_fed(gradients, rebuilt);
+  }
+
+  // The kernel carries the recurrent part of dh itself, through the folded weights. The rest goes
+  // in before it, and the whole is put together again after it.
+  void run_folded() {
+    const CUfunction gather_dh = session.target.support.gather_dh;
+    const Direction& first = launch.layer.direction[0];
+    const bool only_dy =
+        first.dy && !first.dh_n &&
+        matrix_of(first.dy, layer.dy_strides, layer.y_stride(), launch.work[0].span);
+    if (!only_dy) {
+      Launch outside_only = launch;
+      for (Work& work : outside_only.work) work.product = {};
+      gather(gather_dh, outside_only, 0, span_steps());
+    }
+    for (int side = 0; side < layer.directions; ++side) {
+      const Span span = launch.work[side].span;
+      const Array dy = layer.direction[side].dy;
+      unproject(
+          side, span,
+          only_dy ? *matrix_of(dy, layer.dy_strides, layer.output, span) : total_dh(side, span));
+    }
+    launch_resident();
+    if (!first.dh0 && !layer.direction[0].gradients.hr && !layer.direction[1].gradients.hr) return;
+    for (int side = 0; side < layer.directions; ++side) {
+      const Work& work = launch.work[side];
+      queue.multiply({lines(work.product, layer.output, launch.product_stride, work.span),
+                      lines(work.dz, gates, launch.z_stride, work.span),
+                      recurrent_weights(side, layer.output)});
+    }
+    gather(gather_dh, launch, 0, span_steps() + 1);
+  }
+
+  Matrix total_dh(int side, Span span) const {
+    return lines(launch.work[side].total_dh, layer.output, layer.output, span);
+  }
+
+  void unproject(int side, Span span, const Matrix& dh) const {
+    queue.multiply(
+        {lines(launch.work[side].dh, layer.hidden, launch.h_stride, span), dh, projection(side)});
+  }
+
+  // Whether the last product is dh0 as it stands, so that no launch need follow it.
+  bool leaves_directly() const { return !geometry.own_product && is_plain(); }
+
+  // dc passes from one launch to the next through dc0 and dc_n. One more launch, a step beyond the
+  // span, gives dh0.
   void run_steps() {
-    const i64 steps = launch_.work[0].span.steps();
-    const bool wants_dh0 = bool(launch_.layer.direction[0].dh0);
-    Launch launch = launch_;
-    for (; launch.step < steps; ++launch.step) {
-      if (layer_.projected()) launch_by_line(session_.support.gather_step_dh, launch, 1);
-      for (int side = 0; side < layer_.directions; ++side) {
-        Direction& d = launch.layer.direction[side];
-        if (launch.step > 0) d.dc_n = d.dc0;
-        d.dc0 = launch.step + 1 < steps ? carried_dc(side) : launch_.layer.direction[side].dc0;
-        if (layer_.projected()) unproject(side, step_of(side, launch.step, true));
+    const i64 steps = span_steps();
+    const bool wants_dh0 = bool(launch.layer.direction[0].dh0), direct = leaves_directly();
+    const bool is_gru = layer.kind == CellKind::kGru;
+    const i64 launches = steps + (wants_dh0 && !direct);
+    Launch step = launch;
+    for (; step.step < launches; step.step = next_step(step.step, launches)) {
+      const bool is_last = step.step + 1 == steps;
+      for (int side = 0; side < layer.directions; ++side) {
+        const Direction& whole = launch.layer.direction[side];
+        Direction& d = step.layer.direction[side];
+        if (step.step > 0) d.dc_n = carried(side, kDc);
+        if (direct) d.dh0 = {};
+        // A GRU's last dc waits for the product that is added to it.
+        const Array last_dc = !is_gru ? whole.dc0 : direct ? whole.dh0 : carried(side, kDc);
+        d.dc0 = is_last ? last_dc : carried(side, kDc);
+        if (step_product_ && needs_factors()) {
+          step.work[side].factor = step_product_->factor(side).first;
+        }
       }
-      launch_step(launch);
-      launch.add_sums = true;
-      if (geometry_.own_product || (launch.step + 1 == steps && !wants_dh0)) continue;
-      for (int side = 0; side < layer_.directions; ++side)
-        multiply_dz(side, step_of(side, launch.step, true));
-    }
-    if (wants_dh0 && !layer_.projected()) launch_step(launch);
-  }
-
-  void unproject(int side, Span span) const {
-    const Work& work = launch_.work[side];
-    session_.blas.multiply(lines(work.dh, layer_.hidden, launch_.h_stride, span),
-                           lines(work.total_dh, layer_.output, span), projection(side));
-  }
-
-  void multiply_dz(int side, Span span) const {
-    const Work& work = launch_.work[side];
-    session_.blas.multiply(lines(work.product, layer_.output, span), lines(work.dz, gates_, span),
-                           recurrent_weights(side));
-  }
-
-  // The padding's dz is zero, but zero times a NaN in its x is not.
-  std::array<Array, 2> inputs_without_padding() {
-    if (!sequence_.has_padding() || !(totals_[0].ih || totals_[1].ih)) return {layer_.x, layer_.x};
-    if (!clean_x_.first)
-      clean_x_ = {&Work::x, scratch((1 + overlapping_chunks()) * capacity_ * layer_.input),
-                  layer_.input, overlapping_chunks() * capacity_ * layer_.input};
-    Launch launch = launch_;
-    for (int side = 0; side <= overlapping_chunks(); ++side)
-      launch.work[side].x = moved(clean_x_, side);
-    launch_by_line(session_.support.gather_operands, launch, launch.work[0].span.steps());
-    return {launch.work[0].x, launch.work[overlapping_chunks()].x};
-  }
-
-  void take_gradients(const std::vector<Fed>& fed, bool add) {
-    const Blas& blas = session_.blas;
-    const std::array<Array, 2> x = inputs_without_padding();
-    for (int side = 0; side < layer_.directions; ++side) {
-      const Work& work = launch_.work[side];
-      const Weights& total = totals_[side];
-      const Matrix dz = lines(work.dz, gates_, work.span);
-      if (layer_.dx)
-        blas.multiply(lines(layer_.dx, layer_.input, work.span), dz, input_weights(side),
-                      side > 0 || overlapping_chunks());
-      if (total.ih)
-        blas.multiply(dense(total.ih, gates_, layer_.input), dz.transposed(),
-                      lines(x[side], layer_.input, work.span), add);
-      if (total.hh)
-        blas.multiply(dense(total.hh, gates_, layer_.output),
-                      lines(work.dz, gates_, fed[side].span).transposed(), fed[side].h, add);
-      if (total.hr) {
-        blas.multiply(dense(total.hr, layer_.output, layer_.hidden),
-                      lines(work.total_dh, layer_.output, work.span).transposed(),
-                      lines(work.h, layer_.hidden, launch_.h_stride, work.span), add);
-      }
+      if (layer.projected()) gather_step_dh(step);
+      if (!layer.projected() || step.step < steps) launch_step(step);
+      step.add_sums = true;
+      if (is_last && direct && wants_dh0) multiply_into_dh0(step.step);
+      if (!geometry.own_product && step.step + 1 < launches) multiply_dz(step.step);
     }
   }
 
-  void finish() const {
-    if (launch_.work[0].sums || launch_.work[1].sums) {
-      const i64 columns = (layer_.direction[0].weights.peephole ? kSums : kGates) * layer_.hidden;
-      session_.launch(
-          session_.support.sum_gradients,
-          {layer_.directions * ceil_div(columns, kSumColumns), kSumThreads, kSupportSharedBytes},
-          &launch_);
+  // Otherwise dz is multiplied where it lies.
+  bool needs_factors() const { return layer.directions == 2 || layer.kind == CellKind::kGru; }
+
+  Matrix recurrent_dz(int side, i64 step) const {
+    return lines(launch.work[side].dz + (layer.gate_width() - gates), gates, launch.z_stride,
+                 step_of(side, step, true));
+  }
+
+  void multiply_dz(i64 step) const {
+    if (!needs_factors()) return step_product_->take(0, recurrent_dz(0, step));
+    step_product_->take(
+        greater(recurrent_dz(0, step).rows, recurrent_dz(layer.directions - 1, step).rows));
+  }
+
+  void multiply_into_dh0(i64 step) const {
+    for (int side = 0; side < layer.directions; ++side) {
+      const Matrix dh0 = dense(launch.layer.direction[side].dh0, sequence.batch, layer.output);
+      const Matrix weights = recurrent_weights(side, layer.output);
+      const bool is_gru = layer.kind == CellKind::kGru;
+      queue.multiply(
+          {dh0, is_gru ? step_product_->factor(side) : recurrent_dz(side, step), weights, is_gru});
     }
-    for (int side = 0; side < layer_.directions; ++side) {
-      for (const auto& [field, size] : matrices()) {
-        const MaskedCopy conversion{totals_[side].*field, layer_.direction[side].gradients.*field,
-                                    size};
-        if (conversion.from.data == conversion.to.data) continue;
-        session_.launch(session_.support.convert,
-                        {ceil_div(size, 4 * kSupportThreads), kSupportThreads}, &conversion);
-      }
+  }
+
+  // Puts together the gradient of a step's y, and takes it back through the projection.
+  void gather_step_dh(const Launch& step) const {
+    Launch by_line = step;
+    for (int side = 0; step.step > 0 && side < layer.directions; ++side) {
+      Array& product = by_line.work[side].product;
+      product = product + -first_line(step_of(side, step.step - 1, true)) * step.product_stride;
     }
+    gather(session.target.support.gather_dh, by_line, step.step, 1);
+    for (int side = 0; step.step < span_steps() && side < layer.directions; ++side) {
+      const Span span = step_of(side, step.step, true);
+      unproject(side, span, total_dh(side, span));
+    }
+  }
+
+  void finish_sums(int side) const {
+    const Weights& g = layer.direction[side].gradients;
+    const i64 hidden = layer.hidden;
+    const Matrix slots = dense(launch.work[side].sums, launch.slots, slot_size());
+    const auto sum = [&](int first, int count, Array to, Array also = {}) {
+      queue.sum(slots.some_columns(first * hidden, count * hidden), to, also);
+    };
+    if (layer.kind == CellKind::kLstm) {
+      sum(0, kGates, g.bias_ih, g.bias_hh);
+    } else {
+      sum(0, 2, g.bias_ih, g.bias_hh);
+      sum(2, 1, g.bias_ih + 2 * hidden);
+      sum(3, 1, g.bias_hh + 2 * hidden);
+    }
+    sum(kGates, kPeepholes, g.peephole);
+    sum(kInputGainSums, kGates, g.ln_ih);
+    sum(kRecurrentGainSums, kGates, g.ln_hh);
+    sum(kCellGainSums, 1, g.ln_c);
+    sum(kCellShiftSums, 1, g.ln_c_bias);
   }
 
   const bool recompute_;
-  i64 chunk_steps_, chunks_, capacity_;
+  const i64 chunk_steps_, chunks_, capacity_;
   std::vector<Window> windows_;
-  Window clean_x_{};
   Array carry_{};
-  Weights totals_[2]{};
+  Matrix projected_{};  // [capacity, y_stride] dz W_hh where folded, and then any rebuilt y
+  std::optional<StepProduct> step_product_;
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "cuda/session.h"
+#include "cuda/target.h"
 
 namespace lstm::cuda {
 
@@ -10,15 +10,25 @@ namespace py = pybind11;
 
 namespace {
 
+#define READ(field) to.field = from.attr(#field).cast<decltype(to.field)>()
+
 Geometry read_geometry(py::handle from) {
-  Geometry g;
-#define READ(field) g.field = from.attr(#field).cast<decltype(g.field)>()
+  Geometry to;
   READ(resident), READ(cooperative), READ(own_product), READ(fuses_input), READ(threads);
   READ(shared_bytes), READ(team_blocks), READ(team_rows), READ(team_slots), READ(teams_at_once);
   READ(projects), READ(pack_blocks), READ(fragment_bytes), READ(wire_bytes);
-#undef READ
-  return g;
+  return to;
 }
+
+Settings read_settings(py::handle from) {
+  Settings to;
+  READ(exact), READ(multiprocessors), READ(chunk_bytes), READ(call_bytes), READ(own_product_cycles);
+  return to;
+}
+
+#undef READ
+
+CUstream stream_at(uintptr_t address) { return reinterpret_cast<CUstream>(address); }
 
 }  // namespace
 
@@ -28,23 +38,30 @@ void bind(py::module_& module) {
   };
   py::class_<Device>(module, "CudaDevice")
       .def(py::init<const std::string&, int>())
-      .def("enter", &Device::enter)
       .def("major", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR))
       .def("minor", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR))
+      .def("enter",
+           [](const Device& device, uintptr_t stream) { return device.enter(stream_at(stream)); })
       .def("multiprocessors", attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
       .def("shared_bytes", attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN))
       .def("cooperative", attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH));
-  py::class_<BlasLibrary>(module, "BlasLibrary").def(py::init<const std::string&>());
+  py::class_<BlasLibrary>(module, "BlasLibrary")
+      .def(py::init<const Device&, const std::string&>(), py::keep_alive<1, 2>());
   py::class_<Support>(module, "Support")
       .def(py::init<const Device&, const std::string&>(), py::keep_alive<1, 2>())
-      .def("cluster_capacity", &Support::cluster_capacity);
+      .def("cluster_capacity", [](const Support& support, int size, uintptr_t stream) {
+        return support.cluster_capacity(size, stream_at(stream));
+      });
   py::class_<Recurrence>(module, "Recurrence")
       .def(py::init([](const Device& device, const std::string& cubin, py::handle geometry) {
         return Recurrence(device, cubin, read_geometry(geometry));
       }));
   py::class_<Target, lstm::Target>(module, "CudaTarget")
-      .def(py::init<const Support*, const BlasLibrary*, const Recurrence*, const Recurrence*,
-                    uintptr_t, bool, i64>());
+      .def(py::init([](const Support& support, const BlasLibrary* blas, const Recurrence& first,
+                       const Recurrence& later, uintptr_t stream, py::handle settings) {
+        return std::make_unique<Target>(&support, blas, &first, &later, stream_at(stream),
+                                        read_settings(settings));
+      }));
 }
 
 }  // namespace lstm::cuda

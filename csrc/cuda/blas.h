@@ -1,61 +1,83 @@
-// Large matrix products, on torch's own cuBLAS handle but with the precision chosen for each call.
+// Large matrix products, on cuBLAS handles of our own. torch's settings do not reach those, and
+// ours do not reach torch's.
 #pragma once
 
-#include <cuda.h>
+#include <mutex>
+#include <vector>
 
-#include <cstdint>
-
-#include "cuda/library.h"
-#include "layer.h"
+#include "cuda/device.h"
+#include "cuda/matrix.h"
 
 namespace lstm::cuda {
 
-// Row-major.
-struct Matrix {
-  Array first;
-  i64 rows, columns, stride;
-  bool is_transposed = false;
+// One GPU's. The functions are declared here because cublas_v2.h needs most of the CUDA toolkit.
+class BlasLibrary {
+ public:
+  BlasLibrary(const Device& device, const std::string& path) : device_(device), library_(path) {}
 
-  Matrix transposed() const { return {first, columns, rows, stride, !is_transposed}; }
-};
+ private:
+  friend class Blas;
 
-inline Matrix dense(Array first, i64 rows, i64 columns) { return {first, rows, columns, columns}; }
-
-// Declared here because cublas_v2.h needs most of the CUDA toolkit.
-struct BlasLibrary {
+  // With what it was last given.
+  struct Handle {
+    void* pointer = nullptr;
+    CUstream stream = nullptr;
+    void* workspace = nullptr;
+    i64 workspace_bytes = 0;
+  };
   using Gemm = int(void* handle, int transpose_a, int transpose_b, int64_t m, int64_t n, int64_t k,
                    const void* alpha, const void* a, int a_type, int64_t a_stride, const void* b,
                    int b_type, int64_t b_stride, const void* beta, void* c, int c_type,
                    int64_t c_stride, int compute_type, int algorithm);
+  using BatchedGemm = int(void* handle, int transpose_a, int transpose_b, int64_t m, int64_t n,
+                          int64_t k, const void* alpha, const void* a, int a_type, int64_t a_stride,
+                          long long next_a, const void* b, int b_type, int64_t b_stride,
+                          long long next_b, const void* beta, void* c, int c_type, int64_t c_stride,
+                          long long next_c, int64_t count, int compute_type, int algorithm);
 
-  explicit BlasLibrary(const std::string& path) : library(path) {}
+  // Handles stay for the life of the process. There are as many as have been in use at once.
+  Handle take() const;
+  void give_back(const Handle& handle) const;
 
-  Library library;
-  Gemm* const gemm = library.find<Gemm>("cublasGemmEx_64");
-  int (*const get_stream)(void*,
-                          CUstream*) = library.find<int(void*, CUstream*)>("cublasGetStream_v2");
-  int (*const get_math_mode)(void*, int*) = library.find<int(void*, int*)>("cublasGetMathMode");
-  int (*const set_math_mode)(void*, int) = library.find<int(void*, int)>("cublasSetMathMode");
+  const Device& device_;
+  Library library_;
+#define BLAS_FUNCTION(name, symbol, ...) \
+  std::add_pointer_t<__VA_ARGS__> const name = library_.find<__VA_ARGS__>(symbol)
+  BLAS_FUNCTION(create, "cublasCreate_v2", int(void**));
+  BLAS_FUNCTION(set_math_mode, "cublasSetMathMode", int(void*, int));
+  BLAS_FUNCTION(set_stream, "cublasSetStream_v2", int(void*, CUstream));
+  BLAS_FUNCTION(set_workspace, "cublasSetWorkspace_v2", int(void*, void*, size_t));
+  BLAS_FUNCTION(gemm, "cublasGemmEx_64", Gemm);
+  BLAS_FUNCTION(batched_gemm, "cublasGemmStridedBatchedEx_64", BatchedGemm);
+#undef BLAS_FUNCTION
+  mutable std::mutex mutex_;
+  mutable std::vector<Handle> idle_;
+};
+
+// c = a * b, or c += a * b.
+struct Multiplication {
+  Matrix c, a, b;
+  bool add = false;
 };
 
 // Borrows a handle for one pass.
 class Blas {
  public:
-  Blas(const BlasLibrary& library, void* handle, bool exact);
-  Blas(const Blas&) = delete;
-  ~Blas();
+  // Enough for cuBLAS to split this product's depth over the multiprocessors.
+  static i64 workspace_for(const Multiplication& product);
 
-  // torch binds the handle to its current stream.
-  CUstream stream() const { return stream_; }
-  // c = a * b, or c += a * b.
-  void multiply(const Matrix& c, const Matrix& a, const Matrix& b, bool add = false) const;
+  Blas(const BlasLibrary& library, CUstream stream, void* workspace, i64 workspace_bytes,
+       bool exact);
+  Blas(const Blas&) = delete;
+  ~Blas() { library_.give_back(handle_); }
+
+  // A `second` has the same shapes, and none of its matrices lies below the first's.
+  void multiply(const Multiplication& first, const Multiplication* second = nullptr) const;
 
  private:
   const BlasLibrary& library_;
-  void* const handle_;
+  BlasLibrary::Handle handle_;
   const bool exact_;
-  int torch_math_mode_;
-  CUstream stream_;
 };
 
 }  // namespace lstm::cuda

@@ -5,10 +5,10 @@
 
 namespace lstm::cuda {
 
-constexpr int kChoreThreads = 512;
+constexpr int kChoreThreads = 512, kChoreWarps = kChoreThreads / 32;
 
 // Copies a matrix, converts it to the tensors' dtype, and pads its rows with zeros to `width`.
-struct Copy {
+struct MatrixCopy {
   static constexpr int kWarpLines = 4;  // in flight at once
 
   Array from;  // null for zeros
@@ -53,7 +53,7 @@ struct Chore {
   enum class Kind { kCopy, kSum, kZero, kCheck } kind;
   int blocks;
   union {
-    Copy copy;
+    MatrixCopy copy;
     Sum sum;
     Zero zero;
     PermutationCheck check;
@@ -61,14 +61,37 @@ struct Chore {
 };
 
 struct Chores {
-  static constexpr int kCapacity = 10;
+  static constexpr int kCapacity = 16;
   i64 count;
   Chore list[kCapacity];
 };
 
+// c = a * b or c += a * b, on the ordinary units. It spares the host a call to cuBLAS.
+struct Product {
+  static constexpr int kTileRows = 8, kTileColumns = 32, kRoundBytes = 64;
+
+  Array c;
+  const void *a, *b;
+  i64 rows, columns, depth;
+  i64 c_stride, a_stride, b_stride;
+  bool a_transposed, b_transposed, add;
+  int depth_warps;  // that share a tile
+  int blocks;
+
+  INLINE i64 row_tiles() const { return ceil_div(rows, kTileRows); }
+  INLINE i64 tiles() const { return row_tiles() * ceil_div(columns, kTileColumns); }
+};
+
+struct Products {
+  static constexpr int kCapacity = 8;
+  i64 count;
+  Product list[kCapacity];
+  Chores chores;
+};
+
 // A host table travels as kernel arguments, which neither waits for the stream nor breaks a graph.
 struct TablePiece {
-  static constexpr int kCapacity = 600;
+  static constexpr int kCapacity = 500;
   i64* destination;
   i64 count, base;
   int above_base[kCapacity];

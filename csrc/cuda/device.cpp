@@ -1,20 +1,6 @@
 #include "cuda/device.h"
 
 namespace lstm::cuda {
-
-// Loading code is no part of a graph, so a capture under way on this thread need not forbid it.
-class RelaxedCapture {
- public:
-  explicit RelaxedCapture(const Device& device) : device_(device) { swap(); }
-  ~RelaxedCapture() { swap(); }
-
- private:
-  void swap() { device_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
-  const Device& device_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 namespace {
 
 constexpr int kLargestPortableCluster = 8;
@@ -44,10 +30,22 @@ CUlaunchConfig configure(const Shape& shape, CUstream stream, CUlaunchAttribute&
 
 }  // namespace
 
+Device::Setup::Setup(const Device& device) : device_(device) {
+  device.check(device.cuCtxPushCurrent(device.context_), "set the CUDA context");
+  device.cuThreadExchangeStreamCaptureMode(&mode_);
+}
+
+Device::Setup::~Setup() {
+  CUcontext popped;
+  device_.cuThreadExchangeStreamCaptureMode(&mode_);
+  device_.cuCtxPopCurrent(&popped);
+}
+
 Device::Device(const std::string& driver_path, int index) : driver_(driver_path) {
   check(cuInit(0), "start the CUDA driver");
   check(cuDeviceGet(&device_, index), "find the GPU");
   check(cuDevicePrimaryCtxRetain(&context_, device_), "open the GPU");
+  multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
 void Device::check(CUresult result, const char* doing) const {
@@ -64,14 +62,25 @@ int Device::attribute(CUdevice_attribute which) const {
   return value;
 }
 
-void Device::enter() const {
+int Device::enter(CUstream stream) const {
   CUcontext current;
   check(cuCtxGetCurrent(&current), "read the CUDA context");
-  if (!current) check(cuCtxSetCurrent(context_), "set the CUDA context");
+  if (!current) check(cuCtxSetCurrent(current = context_), "set the CUDA context");
+  if (current == context_ && !stream) return multiprocessors_;
+  CUdevice owner = device_;
+  if (current != context_) check(cuCtxGetDevice(&owner), "read the CUDA context");
+  if (owner != device_) return 0;
+  CUgreenCtx green = nullptr;
+  if (cuStreamGetGreenCtx) check(cuStreamGetGreenCtx(stream, &green), "read a stream's context");
+  if (!green) return multiprocessors_;
+  CUdevResource resource{};
+  check(cuGreenCtxGetDevResource(green, &resource, CU_DEV_RESOURCE_TYPE_SM),
+        "read the size of a green context");
+  return resource.sm.smCount;
 }
 
 CUmodule Device::load(const std::string& cubin) const {
-  const RelaxedCapture relaxed(*this);
+  const Setup setup(*this);
   CUmodule module;
   check(cuModuleLoadData(&module, cubin.c_str()), "load a kernel");
   return module;
@@ -79,7 +88,7 @@ CUmodule Device::load(const std::string& cubin) const {
 
 CUfunction Device::function(CUmodule module, const char* name, int shared_bytes,
                             int cluster) const {
-  const RelaxedCapture relaxed(*this);
+  const Setup setup(*this);
   CUfunction function;
   check(cuModuleGetFunction(&function, module, name), "load a kernel");
   if (shared_bytes) {
@@ -94,12 +103,13 @@ CUfunction Device::function(CUmodule module, const char* name, int shared_bytes,
   return function;
 }
 
-int Device::cluster_capacity(CUmodule module, const char* name, int size) const {
+int Device::cluster_capacity(CUmodule module, const char* name, int size, CUstream stream) const {
+  const Setup setup(*this);
   const int shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   const CUfunction probe = function(module, name, shared_bytes);
   cuFuncSetAttribute(probe, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   CUlaunchAttribute attribute;
-  const CUlaunchConfig config = configure({size, 256, shared_bytes, size}, nullptr, attribute);
+  const CUlaunchConfig config = configure({size, 256, shared_bytes, size}, stream, attribute);
   int clusters = 0;
   // A size that the device cannot schedule is an error here, not a zero.
   return cuOccupancyMaxActiveClusters(&clusters, probe, &config) == CUDA_SUCCESS ? clusters : 0;
@@ -113,8 +123,19 @@ void Device::launch(CUfunction function, const Shape& shape, CUstream stream,
   check(cuLaunchKernelEx(&config, function, arguments, nullptr), "launch a kernel");
 }
 
-void Device::zero(void* memory, i64 bytes, CUstream stream) const {
-  check(cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(memory), 0, bytes, stream), "zero a buffer");
+bool Device::is_capturing(CUstream stream) const {
+  CUstreamCaptureStatus status;
+  check(cuStreamIsCapturing(stream, &status), "ask whether a graph is being captured");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+// In the current context, which is what gives the default stream its meaning.
+void Device::wait_for(CUstream stream) const {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;  // another thread may be capturing
+  cuThreadExchangeStreamCaptureMode(&mode);
+  const CUresult result = cuStreamSynchronize(stream);
+  cuThreadExchangeStreamCaptureMode(&mode);
+  check(result, "wait for the GPU");
 }
 
 }  // namespace lstm::cuda

@@ -22,19 +22,34 @@ struct Shape {
 
 class Device {
  public:
+  // For what outlives a call: it belongs to the primary context, and is no part of any graph that
+  // is being captured.
+  class Setup {
+   public:
+    explicit Setup(const Device& device);
+    Setup(const Setup&) = delete;
+    ~Setup();
+
+   private:
+    const Device& device_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
   Device(const std::string& driver_path, int index);
 
   int attribute(CUdevice_attribute which) const;
-  // Gives a thread that has not used CUDA yet the context that torch uses.
-  void enter() const;
+  // Gives a thread that has no context the one that torch uses. Returns how many multiprocessors
+  // the stream may use, which a green context limits, or zero if another GPU is current.
+  int enter(CUstream stream) const;
   // The module stays loaded for the life of the process.
   CUmodule load(const std::string& cubin) const;
   CUfunction function(CUmodule module, const char* name, int shared_bytes = 0,
                       int cluster = 1) const;
   // How many clusters of this size can run at once with a multiprocessor to each block.
-  int cluster_capacity(CUmodule module, const char* name, int size) const;
+  int cluster_capacity(CUmodule module, const char* name, int size, CUstream stream) const;
   void launch(CUfunction function, const Shape& shape, CUstream stream, const void* argument) const;
-  void zero(void* memory, i64 bytes, CUstream stream) const;
+  bool is_capturing(CUstream stream) const;
+  void wait_for(CUstream stream) const;
 
  private:
   void check(CUresult result, const char* doing) const;
@@ -51,18 +66,28 @@ class Device {
   DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
   DRIVER_FUNCTION(cuCtxGetCurrent);
   DRIVER_FUNCTION(cuCtxSetCurrent);
+  DRIVER_FUNCTION(cuCtxGetDevice);
+  DRIVER_FUNCTION(cuCtxPushCurrent);
+  DRIVER_FUNCTION(cuCtxPopCurrent);
   DRIVER_FUNCTION(cuThreadExchangeStreamCaptureMode);
   DRIVER_FUNCTION(cuModuleLoadData);
   DRIVER_FUNCTION(cuModuleGetFunction);
   DRIVER_FUNCTION(cuFuncSetAttribute);
   DRIVER_FUNCTION(cuOccupancyMaxActiveClusters);
   DRIVER_FUNCTION(cuLaunchKernelEx);
-  DRIVER_FUNCTION(cuMemsetD8Async);
+  DRIVER_FUNCTION(cuStreamIsCapturing);
+  DRIVER_FUNCTION(cuStreamSynchronize);
+// Drivers before 12.4 have no green contexts.
+#define NEWER_FUNCTION(name) \
+  decltype(::name)* const name = driver_.find_or_null<decltype(::name)>(QUOTED(name))
+  NEWER_FUNCTION(cuStreamGetGreenCtx);
+  NEWER_FUNCTION(cuGreenCtxGetDevResource);
+#undef NEWER_FUNCTION
 #undef DRIVER_FUNCTION
 #undef QUOTED
-  friend class RelaxedCapture;
   CUdevice device_;
   CUcontext context_;
+  int multiprocessors_;
 };
 
 }  // namespace lstm::cuda

@@ -20,9 +20,9 @@ struct Span {
   INLINE bool covers(const Track& track, i64 t) const {
     return t >= begin && t < end && track.active(t);
   }
-  // The step just before the row's first one here: backward leaves the span through it.
+  // The step through which backward leaves the span: the one before the row's first one here.
   INLINE i64 exit(const Track& track) const {
-    return track.reverse ? lesser(end, track.length) : begin - 1;
+    return track.reverse ? greater(begin, lesser(end, track.length)) : begin - 1;
   }
 };
 
@@ -30,8 +30,8 @@ struct Span {
 // the span's.
 struct Work {
   Span span;
-  // [lines, 4 * hidden]. Forward, it holds W_ih x, with a GRU's last slot undefined, and may be the
-  // memory of Direction::gates. Backward, it holds the gates, and may be the memory of dz.
+  // [lines, gate_width()]. Forward, it holds W_ih x, with a GRU's last slot undefined, and may be
+  // the memory of Direction::gates. Backward, it holds the gates, and may be the memory of dz.
   Array z;
   Array dz;  // zero in the padding
   // [lines, hidden] the cells' output before any projection, and its gradient. Backward fills h,
@@ -44,18 +44,21 @@ struct Work {
   // applied, and zeros in the padding. A backward kernel that is given it fills it. It never is
   // with a projection, or with a span that is not the whole sequence.
   Array fed;
-  Array x;                // [lines, input] x with its padding zeroed
   Array total_dh;         // [lines, output] the gradient of a projection's result
-  Array product;          // from cuBLAS: [batch, 4 * hidden] W_hh h, or [lines, output] dz W_hh
   const void* fragments;  // what `prepare` made of this direction's weights
+
+  // For stepwise kernels that leave W_hh to the host. Both have a line for each batch row, with the
+  // gates in the order of W_hh's blocks.
+  Array product;  // wide: W_hh h, or the next step's dz times W_hh. Null for zeros.
+  Array factor;   // if given, the kernel leaves here the h or dz of the product that follows it
 };
 
 struct Launch {
   Layer layer;
   Work work[2];
-  i64 z_stride;  // of z, dz and Direction::gates: always directions * 4 * hidden
+  i64 z_stride;  // of z, dz and Direction::gates: directions * gate_width()
   i64 h_stride;  // of h, c_steps and dc_steps: always directions * hidden
-  i64 fed_stride;
+  i64 fed_stride, product_stride, factor_stride;
   Strides dh_strides;  // for Sequence::element
   i64 step;            // stepwise kernels: how many steps of the span went before
   i64 first_team;      // resident kernels
@@ -71,17 +74,29 @@ struct Packing {
 };
 
 struct Preparation {
-  static constexpr int kCapacity = 8;
   int count, pack_blocks;
-  Packing packings[kCapacity];
+  Packing packings[2];
   Chores chores;
   TablePiece table;
 };
-static_assert(sizeof(Preparation) <= 4096 && sizeof(Launch) <= 4096);
 
-constexpr int kSupportThreads = 256;
-constexpr int kSumThreads = 512, kSumColumns = 8;
+// For a support kernel: steps first_step .. first_step + steps of the spans, in backward's order.
+// There Work::product is indexed by the layer's lines.
+struct Gathering {
+  Launch launch;
+  i64 first_step, steps;
+  i64 width;  // that `fed` is padded to
+};
+static_assert(sizeof(Preparation) <= 4096 && sizeof(Products) <= 4096 && sizeof(Gathering) <= 4096);
+
+// With layer normalisation, these follow the kSums of a slot, in units of `hidden`.
+constexpr int kInputGainSums = kSums, kRecurrentGainSums = kInputGainSums + kGates;
+constexpr int kCellGainSums = kRecurrentGainSums + kGates, kCellShiftSums = kCellGainSums + 1;
+constexpr int kNormalizedSums = kCellShiftSums + 1;
+
+constexpr int kGatherThreads = 256;
 constexpr int kPackThreads = kChoreThreads;
 constexpr int kSupportSharedBytes = kChoreThreads * sizeof(double);  // `prepare` has this much
+constexpr int kProductSharedBytes = 40 << 10;
 
 }  // namespace lstm::cuda

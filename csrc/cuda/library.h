@@ -16,11 +16,13 @@ class Library {
 
   // Looks in the library's dependencies too.
   template <class Function>
+  Function* find_or_null(const char* name) const {
+    return reinterpret_cast<Function*>(dlsym(handle_, name));
+  }
+  template <class Function>
   Function* find(const char* name) const {
-    void* const address = dlsym(handle_, name);
-    if (!address)
-      throw std::runtime_error(std::string(name) + " is missing: CUDA 12 or later is needed");
-    return reinterpret_cast<Function*>(address);
+    if (Function* const function = find_or_null<Function>(name)) return function;
+    throw std::runtime_error(std::string(name) + " is missing: CUDA 12 or later is needed");
   }
 
  private:

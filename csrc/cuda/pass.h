@@ -1,63 +1,122 @@
 // What the forward and backward passes of one layer share on the host.
 #pragma once
 
-#include <optional>
-
 #include "cuda/session.h"
 
 namespace lstm::cuda {
 
+// Neighbouring directions that one product serves.
+struct Sides {
+  int first, count;
+};
+
+// Neighbouring columns of z, and the rows of W_hh that feed them.
+struct Run {
+  i64 gate, block, size;
+};
+
 class Pass {
- protected:
+ public:
   Pass(Session& session, const Layer& layer, int depth);
 
-  // Memory that lasts for this pass.
-  Array scratch(i64 elements, Dtype dtype);
-  Array scratch(i64 elements) { return scratch(elements, layer_.dtype); }
+  // Memory that lasts for this layer.
+  Array scratch(i64 elements, Dtype dtype) const { return session.arena.take(elements, dtype); }
+  Matrix scratch_matrix(i64 rows, i64 columns) const {
+    return dense(scratch(rows * columns, layer.dtype), rows, columns);
+  }
 
+  // For operands of a product. It comes from `spare` if that has room.
+  Array brief_scratch(i64 elements);
+  bool has_spare(i64 elements) const;
+
+  // Lines.
+
+  i64 first_line(Span span) const { return line_of(span.begin); }
+  i64 count_lines(Span span) const { return line_of(span.end) - line_of(span.begin); }
+  Span step_of(int side, i64 step, bool backward) const;
   // The lines of a span, within a matrix that is indexed by the layer's lines.
   Matrix lines(Array matrix, i64 columns, i64 stride, Span span) const;
-  Matrix lines(Array matrix, i64 columns, Span span) const {
-    return lines(matrix, columns, columns, span);
+  // What such a matrix would start at, if `window` held the span's lines of it.
+  Array origin_of(const Matrix& window, Span span) const {
+    return window.first + -first_line(span) * window.stride;
   }
-  i64 first_line(Span span) const;
-  Span step_of(int side, i64 step, bool backward) const;
+  // The lines of a caller's tensor, for a copy, and as a matrix if its strides make it one.
+  Source lines_of(Array tensor, const Strides& strides, i64 columns, Span span) const;
+  std::optional<Matrix> matrix_of(Array tensor, const Strides& strides, i64 columns,
+                                  Span span) const;
+  // Whether every row simply follows its own last step, or h0 as it lies.
+  bool is_plain() const {
+    return !sequence.lengths && !sequence.resets && !layer.direction[0].keep;
+  }
 
-  Matrix input_weights(int side) const;
-  Matrix recurrent_weights(int side) const;
+  // Weights, with `width` columns. They are copied if that, or the directions, take it.
+
+  // A product of this many lines with weights of these columns should pad them to this width.
+  i64 width_for(i64 columns, i64 lines) const;
+  // Whether a copy of both directions' W_ih costs less than a product for each.
+  bool joins_directions() const;
+  // Its rows match the columns of z.
+  Matrix input_weights(Sides sides, i64 width);
+  Matrix recurrent_weights(int side, i64 width) const;
   Matrix projection(int side) const;
+  std::vector<Run> recurrent_runs() const;
 
-  // The h that fed the steps of `span`, which may have lost a first step that only zeros fed.
-  struct Fed {
-    Matrix h;
-    Span span;
-  };
-  // Finds it in y or h0 if it lies there as a matrix, and otherwise gathers it into `fed`.
-  std::optional<Fed> find_fed(int side, Span span) const;
-  std::vector<Fed> fed_for(Launch launch, i64 capacity);
+  // Launches.
 
-  // These two build z: the first writes the span's W_ih x, and the second adds W_hh h.
-  void take_input_product(int side) const;
-  void add_recurrent_product(int side, const Fed& fed) const;
-
-  // A support kernel with one warp for each of `steps` steps of each row.
-  void launch_by_line(CUfunction function, const Launch& launch, i64 steps) const;
-  void launch_step(const Launch& launch) const;
+  void gather(CUfunction function, const Launch& of, i64 first_step, i64 steps,
+              i64 width = 0) const;
+  // Queues the packing, for a resident kernel.
   void pack_weights();
-  void launch_resident(Launch launch);
-  i64 groups() const { return ceil_div(sequence_.batch, geometry_.team_rows); }
+  // Queues the zeroing that launch_resident needs before it.
+  void open_wire();
+  void launch_resident() const;
+  void launch_step(const Launch& step) const;
+  // A rehearsal takes only the first two steps and the last, whose products are the largest.
+  i64 next_step(i64 step, i64 steps) const {
+    return queue.rehearsing() && step > 0 ? greater(step + 1, steps - 1) : step + 1;
+  }
+  i64 groups() const { return ceil_div(sequence.batch, geometry.team_rows); }
 
-  Session& session_;
-  const Layer& layer_;
-  const Sequence& sequence_;
-  const Recurrence& recurrence_;
-  const Geometry& geometry_;
-  const i64 gates_;  // 4 * hidden
-  Launch launch_{};
+  Session& session;
+  Queue& queue;
+  const Layer& layer;
+  const Sequence& sequence;
+  const Recurrence& recurrence;
+  const Geometry& geometry;
+  const i64 gates;        // 4 * hidden
+  const i64 weight_rows;  // of W_ih and W_hh
+  const bool folded;      // whether the kernel sees a projection only as part of W_hh
+  Launch launch{};
+  Matrix spare{};  // one row of memory that will be written only after those products
 
  private:
-  std::vector<Buffer> buffers_;
-  Array fed_{}, wire_{};
+  i64 line_of(i64 t) const {
+    return session.host_offsets ? session.host_offsets[t] : t * sequence.batch;
+  }
+  void fold(int side, Array to) const;
+  i64 teams() const { return groups() * layer.directions; }
+
+  i64 wired_teams_ = 0;  // that have a part of the wire to themselves
+};
+
+// The product with W_hh that goes between two launches of a stepwise kernel.
+class StepProduct {
+ public:
+  // Points the launch at its memory.
+  StepProduct(Pass& pass, bool backward, i64 steps);
+
+  // Where a kernel may leave the left factor.
+  const Matrix& factor(int side) const { return factors_[side]; }
+  // Of the factors' first rows, in one call.
+  void take(i64 rows) const;
+  // Of one direction's factor, wherever it lies.
+  void take(int side, const Matrix& factor) const;
+
+ private:
+  Multiplication of(int side, const Matrix& factor) const;
+
+  const Pass& pass_;
+  Matrix weights_[2], factors_[2], results_[2];
 };
 
 }  // namespace lstm::cuda

@@ -38,20 +38,17 @@ struct Support {
   Support(const Device& device, const std::string& cubin)
       : device(device), module(device.load(cubin)) {}
 
-  int cluster_capacity(int size) const {
-    return device.cluster_capacity(module, "probe_occupancy", size);
+  int cluster_capacity(int size, CUstream stream) const {
+    return device.cluster_capacity(module, "probe_occupancy", size, stream);
   }
 
   const Device& device;
   const CUmodule module;
-  const CUfunction gather_operands = device.function(module, "gather_operands");
+  const CUfunction prepare = device.function(module, "prepare");
+  const CUfunction multiply = device.function(module, "multiply");
+  const CUfunction gather_fed = device.function(module, "gather_fed");
+  const CUfunction gather_dh = device.function(module, "gather_dh");
   const CUfunction gather_last_h = device.function(module, "gather_last_h");
-  const CUfunction gather_span_dh = device.function(module, "gather_span_dh");
-  const CUfunction gather_step_dh = device.function(module, "gather_step_dh");
-  const CUfunction gather_entering_dh = device.function(module, "gather_entering_dh");
-  const CUfunction sum_gradients = device.function(module, "sum_gradients");
-  const CUfunction convert = device.function(module, "convert");
-  const CUfunction write_table = device.function(module, "write_table");
 };
 
 }  // namespace lstm::cuda

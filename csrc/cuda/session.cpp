@@ -1,30 +1,71 @@
 #include "cuda/session.h"
 
-#include <algorithm>
-
 namespace lstm::cuda {
+namespace {
+
+// For memory that is never touched. It is not null, and as well aligned as the real one.
+void* const kNowhere = reinterpret_cast<void*>(Arena::kGrain);
+
+}  // namespace
 
 void Target::run(StackPass pass, const Stack& stack, const Allocator& allocator) const {
-  Session session(*this, allocator);
+  Session rehearsal(*this);
+  pass(stack, rehearsal);
+  const i64 workspace_bytes = round_up(rehearsal.queue.workspace_bytes(), Arena::kGrain);
+  const i64 bytes = workspace_bytes + rehearsal.arena.peak();
+  // With a grain to spare, for an allocator that aligns less.
+  const Buffer memory = bytes ? allocator((bytes + Arena::kGrain) / 8, Dtype::kFloat64) : Buffer{};
+  char* const first =
+      reinterpret_cast<char*>(round_up(address_of(memory.array.data), Arena::kGrain));
+  Session session(*this, allocator, first + workspace_bytes, first, workspace_bytes);
   pass(stack, session);
+  session.queue.flush();
 }
 
-Session::Session(const Target& target, const Allocator& allocator)
+Session::Session(const Target& target) : target(target), queue(target), arena(kNowhere) {}
+
+Session::Session(const Target& target, const Allocator& allocator, void* scratch, void* workspace,
+                 i64 workspace_bytes)
     : target(target),
-      support(*target.support),
-      blas(*target.blas, reinterpret_cast<void*>(target.blas_handle), target.exact),
-      allocator_(allocator) {}
+      queue(target, workspace, workspace_bytes),
+      arena(scratch),
+      allocator_(&allocator) {}
 
 const i64* Session::share(const std::vector<i64>& table) {
   host_offsets = table.data();
   table_ = allocate(table.size(), Dtype::kFloat64);
-  i64* const destination = static_cast<i64*>(table_.array.data);
-  for (size_t first = 0; first < table.size(); first += TablePiece::kCapacity) {
-    TablePiece piece{destination + first, lesser(TablePiece::kCapacity, table.size() - first)};
-    std::copy_n(table.begin() + first, piece.count, piece.above_base);
-    launch(support.write_table, {1, kSupportThreads}, &piece);
-  }
-  return destination;
+  queue.write_table(static_cast<i64*>(table_.array.data), table);
+  return static_cast<i64*>(table_.array.data);
+}
+
+// As whole lines and one short one, since only whole ones are sure to move in vectors.
+void Session::copy(const MaskedCopy& job) {
+  constexpr i64 kLine = 1024;
+  const auto copy_lines = [&](i64 first, i64 lines, i64 columns) {
+    Source source(dense(job.from + first, lines, columns));
+    source.mask = job.keep ? job.keep + first : nullptr;
+    source.scale = job.scale;
+    queue.copy(dense(job.to + first, lines, columns), source);
+  };
+  copy_lines(0, job.count / kLine, kLine);
+  copy_lines(job.count / kLine * kLine, 1, job.count % kLine);
+}
+
+const Session::Kept& Session::find(WeightStore& store, const WeightStore::Key& key) {
+  return store.get<Kept>(key, [] { return std::make_shared<Kept>(); });
+}
+
+Buffer Session::placeholder(Dtype dtype) { return {nullptr, {kNowhere, dtype}}; }
+
+// Waits for the contents, because any stream may read them from now on.
+Array Session::publish(const Kept& kept, const Buffer& buffer) {
+  queue.flush();
+  target.support.device.wait_for(target.stream);
+  std::call_once(kept.once, [&] {
+    kept.buffer = buffer;
+    kept.ready.store(true, std::memory_order_release);
+  });
+  return kept.buffer.array;
 }
 
 }  // namespace lstm::cuda

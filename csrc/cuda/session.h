@@ -1,64 +1,62 @@
-// A GPU as a backend.
+// A GPU as a backend, for one pass. Target::run goes through the pass twice: a rehearsal runs
+// nothing and adds up the scratch, which the real one then gets in one allocation.
 #pragma once
 
-#include "backend.h"
-#include "cuda/blas.h"
-#include "cuda/launch.h"
-#include "cuda/program.h"
+#include <atomic>
+
+#include "cuda/arena.h"
+#include "cuda/queue.h"
+#include "weight_store.h"
 
 namespace lstm::cuda {
 
-// What one pass runs on. The Python objects behind the pointers outlive it.
-struct Target final : lstm::Target {
-  static constexpr i64 kAlignment = 16;
-
-  Target(const Support* support, const BlasLibrary* blas, const Recurrence* first_layer,
-         const Recurrence* later_layers, uintptr_t blas_handle, bool exact, i64 chunk_bytes)
-      : support(support),
-        blas(blas),
-        first_layer(first_layer),
-        later_layers(later_layers),
-        blas_handle(blas_handle),
-        exact(exact),
-        chunk_bytes(chunk_bytes) {}
-  i64 alignment() const override { return kAlignment; }
-  void run(StackPass pass, const Stack& stack, const Allocator& allocator) const override;
-
-  const Support* support;
-  const BlasLibrary* blas;
-  const Recurrence *first_layer, *later_layers;
-  uintptr_t blas_handle;
-  bool exact;
-  i64 chunk_bytes;  // of recomputed gates
-};
-
 class Session final : public Backend {
  public:
-  Session(const Target& target, const Allocator& allocator);
+  // The rehearsal.
+  explicit Session(const Target& target);
+  Session(const Target& target, const Allocator& allocator, void* scratch, void* workspace,
+          i64 workspace_bytes);
 
-  Buffer allocate(i64 elements, Dtype dtype) override { return allocator_(elements, dtype); }
+  Buffer allocate(i64 elements, Dtype dtype) override { return arena.hold(elements, dtype); }
   const i64* share(const std::vector<i64>& table) override;
-  void copy(const MaskedCopy& job) override {
-    launch(support.convert, {ceil_div(job.count, 4 * kSupportThreads), kSupportThreads}, &job);
-  }
+  void copy(const MaskedCopy& job) override;
   void forward(const Layer& layer, int depth) override;
   void backward(const Layer& layer, int depth) override;
 
-  void launch(CUfunction function, const Shape& shape, const void* argument) const {
-    support.device.launch(function, shape, blas.stream(), argument);
-  }
-  void zero(void* memory, i64 bytes) const { support.device.zero(memory, bytes, blas.stream()); }
-  const Recurrence& recurrence(int depth) const {
-    return depth ? *target.later_layers : *target.first_layer;
+  // Memory that `fill` derives from a layer's weights. A frozen layer's is filled only once.
+  template <class Fill>
+  Array derive(const Layer& layer, const WeightStore::Key& key, i64 elements, Dtype dtype,
+               const Fill& fill) {
+    const Kept* const kept = layer.store ? &find(*layer.store, key) : nullptr;
+    if (kept && kept->ready.load(std::memory_order_acquire)) return kept->buffer.array;
+    // What a graph will compute later is not there yet for others to read.
+    if (!kept || target.support.device.is_capturing(target.stream)) {
+      const Array array = arena.take(elements, dtype);
+      fill(array);
+      return array;
+    }
+    const Buffer buffer = queue.rehearsing() ? placeholder(dtype) : (*allocator_)(elements, dtype);
+    fill(buffer.array);
+    return queue.rehearsing() ? buffer.array : publish(*kept, buffer);
   }
 
   const Target& target;
-  const Support& support;
-  const Blas blas;
+  Queue queue;
+  Arena arena;
   const i64* host_offsets = nullptr;  // of packed input
 
  private:
-  Allocator allocator_;
+  struct Kept {
+    mutable std::once_flag once;
+    mutable std::atomic<bool> ready{false};
+    mutable Buffer buffer;
+  };
+
+  static const Kept& find(WeightStore& store, const WeightStore::Key& key);
+  static Buffer placeholder(Dtype dtype);
+  Array publish(const Kept& kept, const Buffer& buffer);
+
+  const Allocator* const allocator_ = nullptr;
   Buffer table_;
 };
 

@@ -10,11 +10,15 @@ namespace {
 using namespace emulator;
 
 enum Type { kFloat = 0, kDouble = 1, kHalf = 2, kBfloat = 14 };
-constexpr int kCompute64 = 70, kComputeTf32 = 77, kTf32MathMode = 3, kInvalidValue = 7;
+constexpr int kCompute64 = 70, kComputeTf32 = 77, kInvalidValue = 7;
 
-// As torch leaves it when matrix products may use TF32.
-thread_local int math_mode = kTf32MathMode;
-long long products;
+struct Handle {
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
+};
+long long products, unaligned_products;
+
+int size_of(int type) { return type == kDouble ? 8 : type == kFloat ? 4 : 2; }
 
 double get(const void* data, int type, int64_t index) {
   if (type == kDouble) return static_cast<const double*>(data)[index];
@@ -39,23 +43,36 @@ extern "C" {
 
 long long count_products() { return products; }
 
-int cublasGetStream_v2(void*, void** stream) { return *stream = nullptr, 0; }
-int cublasGetMathMode(void*, int* mode) { return *mode = math_mode, 0; }
-int cublasSetMathMode(void*, int mode) { return math_mode = mode, 0; }
+// Those that real cuBLAS would give to its slow kernels.
+long long count_unaligned_products() { return unaligned_products; }
 
-int cublasGemmEx_64(void*, int transpose_a, int transpose_b, int64_t m, int64_t n, int64_t k,
-                    const void* alpha, const void* a, int a_type, int64_t lda, const void* b,
-                    int b_type, int64_t ldb, const void* beta, void* c, int c_type, int64_t ldc,
-                    int compute, int) {
+int cublasCreate_v2(Handle** handle) { return *handle = new Handle, 0; }
+int cublasSetMathMode(Handle*, int) { return 0; }
+int cublasSetStream_v2(Handle* handle, void*) { return *handle = {}, 0; }
+int cublasSetWorkspace_v2(Handle* handle, void* workspace, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(workspace) % 256) return kInvalidValue;
+  return *handle = {workspace, bytes}, 0;
+}
+
+int cublasGemmEx_64(Handle* handle, int transpose_a, int transpose_b, int64_t m, int64_t n,
+                    int64_t k, const void* alpha, const void* a, int a_type, int64_t lda,
+                    const void* b, int b_type, int64_t ldb, const void* beta, void* c, int c_type,
+                    int64_t ldc, int compute, int) {
   if (lda < std::max<int64_t>(1, transpose_a ? k : m) ||
       ldb < std::max<int64_t>(1, transpose_b ? n : k) || ldc < m)
     return kInvalidValue;
   if (a_type != b_type || (c_type != a_type && c_type != kFloat) ||
       (compute == kCompute64) != (a_type == kDouble))
     return kInvalidValue;
+  if (!handle->workspace) return kInvalidValue;
+  std::fill_n(static_cast<char*>(handle->workspace), handle->workspace_bytes, -1);
   ++products;
-  const bool tf32 =
-      a_type == kFloat && (compute == kComputeTf32 || math_mode % 16 == kTf32MathMode);
+  const auto bits = [](const void* data, int64_t stride, int type) {
+    return reinterpret_cast<uintptr_t>(data) | stride * size_of(type);
+  };
+  unaligned_products +=
+      (bits(a, lda, a_type) | bits(b, ldb, b_type) | bits(c, ldc, c_type)) % 16 > 0;
+  const bool tf32 = compute == kComputeTf32;
   const auto gather = [&](const void* data, int64_t count, int64_t stride,
                           bool depth_is_contiguous) {
     std::vector<double> values(count * k);
@@ -77,6 +94,24 @@ int cublasGemmEx_64(void*, int transpose_a, int transpose_b, int64_t m, int64_t 
       const int64_t at = column * ldc + row;
       put(c, c_type, at, scale * sum + (keep ? keep * get(c, c_type, at) : 0));
     }
+  }
+  return 0;
+}
+
+int cublasGemmStridedBatchedEx_64(Handle* handle, int transpose_a, int transpose_b, int64_t m,
+                                  int64_t n, int64_t k, const void* alpha, const char* a,
+                                  int a_type, int64_t lda, long long next_a, const char* b,
+                                  int b_type, int64_t ldb, long long next_b, const void* beta,
+                                  char* c, int c_type, int64_t ldc, long long next_c, int64_t count,
+                                  int compute, int algorithm) {
+  if (next_a < 0 || next_b < 0 || next_c < ldc * (n - 1) + m) return kInvalidValue;
+  products -= count - 1;
+  for (int64_t i = 0; i < count; ++i) {
+    const int status = cublasGemmEx_64(
+        handle, transpose_a, transpose_b, m, n, k, alpha, a + i * next_a * size_of(a_type), a_type,
+        lda, b + i * next_b * size_of(b_type), b_type, ldb, beta, c + i * next_c * size_of(c_type),
+        c_type, ldc, compute, algorithm);
+    if (status) return status;
   }
   return 0;
 }

@@ -3,7 +3,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include <cstring>
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -22,7 +22,11 @@ namespace {
 std::map<int, int> attributes;
 std::vector<int> cluster_capacities;
 const char* last_fault;
-long long launches;
+long long launches, waits;
+int partition;  // the multiprocessors of the current green context, if there is one
+bool capturing;
+const auto kPrimary = reinterpret_cast<CUcontext>(8);
+thread_local std::vector<CUcontext> contexts;
 
 CUresult fail(const char* fault) {
   last_fault = fault;
@@ -45,18 +49,47 @@ void emulate_gpu(int arch, int multiprocessors, int shared_bytes, const int* clu
                 {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes},
                 {CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, 1}};
   cluster_capacities = {0, multiprocessors};
+  partition = capturing = false;
   cluster_capacities.insert(cluster_capacities.end(), clusters, clusters + sizes);
 }
 
+void emulate_green_context(int multiprocessors) { partition = multiprocessors; }
+// Launches still run at once, but waiting for them fails.
+void emulate_capture(bool under_way) { capturing = under_way; }
+
 long long count_launches() { return launches; }
+long long count_waits() { return waits; }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int) { return *device = 0, CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
-  return *context = nullptr, CUDA_SUCCESS;
+  return *context = kPrimary, CUDA_SUCCESS;
 }
-CUresult cuCtxGetCurrent(CUcontext* context) { return *context = nullptr, CUDA_SUCCESS; }
-CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return *context = contexts.empty() ? nullptr : contexts.back(), CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  return *context = contexts.back(), contexts.pop_back(), CUDA_SUCCESS;
+}
+CUresult cuCtxSetCurrent(CUcontext context) { return contexts = {context}, CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice* device) { return *device = 0, CUDA_SUCCESS; }
+
+CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* green) {
+  return *green = partition ? reinterpret_cast<CUgreenCtx>(&partition) : nullptr, CUDA_SUCCESS;
+}
+CUresult cuGreenCtxGetDevResource(CUgreenCtx, CUdevResource* resource, CUdevResourceType) {
+  return resource->sm.smCount = partition, CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamSynchronize(CUstream) {
+  return ++waits, fail(capturing ? "operation not permitted when stream is capturing" : nullptr);
+}
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = last_fault, CUDA_SUCCESS; }
 
@@ -97,6 +130,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                           void**) {
   const bool cooperative = config->numAttrs && config->attrs->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
   const unsigned blocks = config->gridDimX, cluster = cluster_size(*config);
+  const int multiprocessors =
+      partition ? partition : attributes.at(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  if (contexts.empty()) return fail("invalid device context");
+  if (partition && int(cluster) > std::min(partition, 8)) return fail("invalid cluster size");
   int capacity = 0;
   if (cuOccupancyMaxActiveClusters(&capacity, function, config) || !capacity || blocks % cluster)
     return fail("invalid cluster size");
@@ -104,16 +141,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       int(config->sharedMemBytes) > function->most_shared) {
     return fail("invalid launch configuration");
   }
-  if (cooperative && int(blocks) > attributes.at(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
+  if (cooperative && int(blocks) > multiprocessors)
     return fail("too many blocks in cooperative launch");
   ++launches;
   return fail(emulator::launch(function->entry, arguments[0], blocks,
                                cooperative ? blocks : cluster, config->blockDimX,
                                config->sharedMemBytes));
-}
-
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream) {
-  return std::memset(reinterpret_cast<void*>(to), value, bytes), CUDA_SUCCESS;
 }
 
 }  // extern "C"

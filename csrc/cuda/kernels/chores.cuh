@@ -5,49 +5,80 @@
 
 namespace lstm::cuda {
 
-constexpr int kChoreWarps = kChoreThreads / kWarp;
+// How a lane of a copy moves one element, or 16 bytes. Loaded and Mask are left untouched until all
+// loads are under way.
+template <class From>
+struct OneElement {
+  static constexpr int kColumns = 1;
+  using Element = From;
+  using Loaded = From;
+  using Mask = unsigned char;
+  using Stored = Scalar;
 
-// A warp takes 32 * N columns of a few lines, and asks for them all before it stores any.
-template <int N>
-INLINE void copy_lines(const Copy& copy, i64 item) {
-  using Piece = Pack<Scalar, N>;
-  const i64 first = item / copy.segments() * Copy::kWarpLines;
-  const int column = (item % copy.segments() * kWarp + lane_index()) * N;
-  const int count = lesser(Copy::kWarpLines, copy.lines - first);
-  if (column >= copy.width) return;
-  Piece pieces[Copy::kWarpLines] = {};
+  static INLINE Stored convert(Loaded value) { return narrow(widen(value)); }
+};
+
+struct OneVector {
+  static constexpr int kColumns = sizeof(Words) / sizeof(Scalar);
+  using Element = Scalar;
+  using Loaded = Words;
+  using Mask = Choose<kSixteenBit, u64, Choose<kColumns == 4, u32, u16>::Type>::Type;
+  using Stored = Words;
+
+  static INLINE Stored convert(Loaded value) { return value; }
+};
+
+// A warp takes 32 lanes' columns of a few lines.
+template <class Lane>
+INLINE void copy_lines(const MatrixCopy& copy, i64 item) {
+  constexpr int kLines = MatrixCopy::kWarpLines;
+  const i64 first = item / copy.segments() * kLines;
+  const int column = (item % copy.segments() * kWarp + lane_index()) * Lane::kColumns;
+  const int count = column < copy.width ? lesser(kLines, copy.lines - first) : 0;
+  const int readable = copy.from && column < copy.columns ? count : 0;
+  i64 offsets[kLines], steps_left[kLines];
   i64 t = first / copy.batch, row = first % copy.batch;
-  UNROLL for (int i = 0; i < Copy::kWarpLines; ++i) {
-    const i64 at = t * copy.from_strides.step + row * copy.from_strides.row + column;
-    if (i < count && copy.from && column < copy.columns &&
-        (!copy.lengths || copy.first_step + t < *in_global(copy.lengths + row))) {
-      if (N == 1 && copy.from.dtype != kDtype) {
-        pieces[i][0] = narrow(*in_global(elements<Real>(copy.from) + at));
-      } else {
-        pieces[i] = *in_global(reinterpret_cast<const Piece*>(elements(copy.from) + at));
-      }
-    }
+  UNROLL for (int i = 0; i < kLines; ++i) {
+    offsets[i] = t * copy.from_strides.step + row * copy.from_strides.row + column;
+    steps_left[i] = copy.lengths ? *in_global(copy.lengths + row) - copy.first_step - t : 1;
     if (++row == copy.batch) row = 0, ++t;
   }
-  UNROLL for (int i = 0; i < Copy::kWarpLines; ++i) {
-    if (i >= count) break;
-    if (copy.mask && column < copy.columns) {
-      const auto kept = *in_global(
-          reinterpret_cast<const Pack<bool, N>*>(copy.mask + (first + i) * copy.columns + column));
-      UNROLL for (int j = 0; j < N; ++j) {
-        pieces[i][j] = narrow(widen(pieces[i][j]) * (kept[j] ? Real(copy.scale) : 0));
+  typename Lane::Loaded loaded[kLines] = {};
+  typename Lane::Mask kept[kLines] = {};
+  UNROLL for (int i = 0; i < kLines; ++i) {
+    const auto* const from = elements<typename Lane::Element>(copy.from) + offsets[i];
+    const bool* const mask = copy.mask + (first + i) * copy.columns + column;
+    if (i < readable && steps_left[i] > 0) {
+      loaded[i] = *in_global(reinterpret_cast<const typename Lane::Loaded*>(from));
+    }
+    if (i < readable && copy.mask) {
+      kept[i] = *in_global(reinterpret_cast<const typename Lane::Mask*>(mask));
+    }
+  }
+  UNROLL for (int i = 0; i < kLines; ++i) {
+    typename Lane::Stored stored = Lane::convert(loaded[i]);
+    if (copy.mask) {
+      auto values = reinterpret<Pack<Scalar, Lane::kColumns>>(stored);
+      UNROLL for (int j = 0; j < Lane::kColumns; ++j) {
+        values[j] = narrow(widen(values[j]) * (kept[i] >> 8 * j & 0xff ? Real(copy.scale) : 0));
       }
+      stored = reinterpret<typename Lane::Stored>(values);
     }
     Scalar* const to = static_cast<Scalar*>(copy.to) + (first + i) * copy.to_stride + column;
-    *in_global(reinterpret_cast<Piece*>(to)) = pieces[i];
+    if (i < count) *in_global(reinterpret_cast<typename Lane::Stored*>(to)) = stored;
   }
 }
 
-INLINE void do_copy(const Copy& copy, i64 block, i64 blocks) {
+INLINE void do_copy(const MatrixCopy& copy, i64 block, i64 blocks) {
   NO_UNROLL for (i64 item = block * kChoreWarps + warp_index(); item < copy.warps();
                  item += blocks * kChoreWarps) {
-    copy.lane_columns == 1 ? copy_lines<1>(copy, item)
-                           : copy_lines<16 / sizeof(Scalar)>(copy, item);
+    if (copy.lane_columns > 1) {
+      copy_lines<OneVector>(copy, item);
+    } else if (kSixteenBit && copy.from.dtype == kDtype) {
+      copy_lines<OneElement<Scalar>>(copy, item);
+    } else {
+      copy_lines<OneElement<Real>>(copy, item);
+    }
   }
 }
 
@@ -91,12 +122,17 @@ INLINE void do_check(const PermutationCheck& check) {
   }
 }
 
+// The index of the job that `block` belongs to, or their count. `block` then counts from its start.
+template <class Jobs>
+INLINE int find_job(const Jobs& jobs, i64& block) {
+  int index = 0;
+  while (index < jobs.count && block >= jobs.list[index].blocks) block -= jobs.list[index++].blocks;
+  return index;
+}
+
 // `block` counts from the first chore's first. Returns whether it was any chore's.
 INLINE bool do_chore(const Chores& chores, i64 block) {
-  int index = 0;
-  while (index < chores.count && block >= chores.list[index].blocks) {
-    block -= chores.list[index++].blocks;
-  }
+  const int index = find_job(chores, block);
   if (index == chores.count) return false;
   const Chore& chore = chores.list[index];
   if (chore.kind == Chore::Kind::kCopy) do_copy(chore.copy, block, chore.blocks);

@@ -84,8 +84,9 @@ INLINE void store_pack(T* row, int first, const Pack<Real, N>& values) {
     if (first + i >= Size) continue;
     if constexpr (sizeof(T) == 2 && kPiece > 1) {
       Pack<u32, kPiece / 2> piece;
-      UNROLL for (int j = 0; j < kPiece; j += 2) piece[j / 2] =
-          narrow_pair(values[i + j], values[i + j + 1]);
+      UNROLL for (int j = 0; j < kPiece; j += 2) {
+        piece[j / 2] = narrow_pair(values[i + j], values[i + j + 1]);
+      }
       *in_global(reinterpret_cast<decltype(piece)*>(row + first + i)) = piece;
     } else {
       Pack<T, kPiece> piece;
@@ -115,16 +116,5 @@ struct Fetched {
     }
   }
 };
-
-// The gradient that reaches h from the step after t: `product(step)` gives that step's dz * W_hh.
-template <class Product>
-INLINE Real carried_dh(const Layer& layer, const Sequence& sequence, const Direction& d,
-                       const Span& span, const Track& track, i64 t, i64 unit,
-                       const Product& product) {
-  const i64 next = track.after(t), at = track.row * layer.output + unit;
-  if (!span.covers(track, next)) return read(d.dh_n, at);
-  if (track.cut(sequence, next)) return 0;
-  return d.keep ? product(next) * (d.keep[at] ? Real(layer.keep_scale) : 0) : product(next);
-}
 
 }  // namespace lstm::cuda

@@ -1,16 +1,18 @@
 """Runs a pass on the CUDA kernels."""
 
+import os
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import cache as disk_cache
 from lstm_ext.backends.cuda import planner
-from lstm_ext.backends.cuda.device import Device
+from lstm_ext.backends.cuda.device import Device, Settings
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Problem
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call
@@ -21,8 +23,13 @@ from lstm_ext.core.config import (
     output_size,
 )
 
-# With save_memory, the gates are recomputed about this much at a time.
-CHUNK_BYTES = 16 << 20
+# With save_memory, the gates and their operands are recomputed about this much at a time.
+CHUNK_BYTES = 32 << 20
+# The memory traffic that takes as long as one more call to cuBLAS.
+CALL_BYTES = 16 << 20
+# A product that a kernel of ours does in this many cycles is not worth a call to cuBLAS.
+OWN_PRODUCT_CYCLES = 12_000
+_MOST_TARGETS = 4096
 
 
 @torch_private.constant_under_dynamo
@@ -35,63 +42,81 @@ _capability = cache(torch.cuda.get_device_capability)
 
 @cache
 def open_device(index: int) -> Device:
-    # Through torch's own library, to be sure of the cuBLAS that made its handles.
+    # Through torch's own library, to be sure of the cuBLAS that goes with its CUDA.
     blas = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
-    return Device(index, "libcuda.so.1", str(blas), disk_cache.cubin)
+    stream = partial(torch_private.raw_stream, index)
+    return Device(index, "libcuda.so.1", str(blas), disk_cache.cubin, stream)
 
 
-PENDING = {"strides", "copies", "origin"}
+PENDING: set[str] = set()
 
 
-def run(call: Call, backward: bool, native: Callable[..., None], *arguments: Any) -> None:
-    with torch.cuda.device(_index(call)):
-        native(_target(call, backward), *arguments)
+def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
+    device = open_device(call.device.index)
+    stream = device.current_stream()
+    multiprocessors = device.native.enter(stream)
+    if not multiprocessors:  # another GPU is current
+        with torch.cuda.device(call.device):
+            return run(call, backward, native, *arguments)
+    key = call, backward, _is_exact(call), stream, multiprocessors
+    target = device.targets.get(key)
+    if target is None:
+        if len(device.targets) >= _MOST_TARGETS:
+            device.targets.clear()
+        target = device.targets[key] = _choose_target(device, call, backward)
+    return native(target, *arguments)
 
 
-def _index(call: Call) -> int:
-    return -1 if call.device.index is None else call.device.index
+def _choose_target(device: Device, call: Call, backward: bool) -> _native.CudaTarget:
+    layers = problems_of(call, backward)
+    gpu = device.gpu(layers[0].dtype)
+    first, later = (device.recurrence(layers[index], call.batch, gpu) for index in (0, -1))
+    return make_target(device, layers[0], first, later)
 
 
-def _target(call: Call, backward: bool) -> _native.CudaTarget:
-    device = open_device(_index(call))
-    device.native.enter()
-    problems = _problems_of(call, backward)
-    first, later = (device.recurrence(problems[index], call.batch) for index in (0, -1))
-    support = device.support(problems[0].dtype)
-    exact = problems[0].exact or device.arch < 80  # which has no TF32
+def make_target(
+    device: Device, problem: Problem, first: _native.Recurrence, later: _native.Recurrence
+) -> _native.CudaTarget:
+    """For the current stream, with the first layer's kernels and those of all later layers."""
+    old = device.arch < 80  # which has neither TF32 nor products of bfloat16
+    multiprocessors = device.gpu(problem.dtype).multiprocessors
     return _native.CudaTarget(
-        support, device.blas, first, later, _blas_handle(), exact, CHUNK_BYTES
+        device.support(problem.dtype),
+        None if old and problem.dtype == "bfloat16" else device.blas,
+        first,
+        later,
+        device.current_stream(),
+        Settings(
+            problem.exact or old, multiprocessors, CHUNK_BYTES, CALL_BYTES, OWN_PRODUCT_CYCLES
+        ),
     )
 
 
-def _blas_handle() -> int:
-    try:
-        return int(torch.cuda.current_blas_handle())
-    except RuntimeError as error:
-        if not torch.cuda.is_current_stream_capturing():
-            raise
-        raise RuntimeError(
-            "cuBLAS cannot start during CUDA graph capture: run the model once, forward and "
-            "backward, before capturing it"
-        ) from error
+def _is_exact(call: Call) -> bool:
+    """Whether float32 may not use TF32, by the switch that the stock module would follow."""
+    if call.dtype is not torch.float32:
+        return False
+    on_cudnn = not call.config.is_cell and torch_private.cudnn_enabled()
+    switch = torch_private.fp32_precision("cuda", "rnn" if on_cudnn else "matmul")
+    return switch != "tf32" or _tf32_is_overridden()
 
 
-def _allows_tf32(config: Config) -> bool:
-    """Each module follows the switch that its stock counterpart follows."""
-    switch = torch.backends.cuda.matmul if config.is_cell else torch.backends.cudnn.rnn
-    return bool(switch.fp32_precision == "tf32")
+@cache
+def _tf32_is_overridden() -> bool:
+    """NVIDIA's libraries read this once too."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
-def _problems_of(call: Call, backward: bool) -> list[Problem]:
+def by_direction(gates: Tensor) -> Tensor:
+    """A layer's saved gates, in the order that their shape (directions, *lines, width) says."""
+    sides, *lines, width = gates.shape
+    return gates.view(*lines, sides, width).movedim(-2, 0)
+
+
+def problems_of(call: Call, backward: bool) -> list[Problem]:
+    rows = call.packed, call.has_lengths, call.has_resets
     return problems(
-        call.config,
-        call.dtype,
-        backward,
-        call.dtype is torch.float32 and not _allows_tf32(call.config),
-        call.steps == 1,
-        call.packed,
-        call.has_lengths,
-        call.has_resets,
+        call.config, call.dtype, backward, _is_exact(call), call.steps == 1, *rows, call.every_step
     )
 
 
@@ -105,6 +130,7 @@ def problems(
     packed: bool,
     lengths: bool,
     resets: bool,
+    states: bool = False,
 ) -> list[Problem]:
     """The first layer's problem, then that of all later layers if there are any."""
     return [
@@ -123,23 +149,24 @@ def problems(
             dropout=config.recurrent_dropout > 0,
             peephole=config.peephole,
             forget_gate=config.forget_gate,
+            gru=config.is_gru,
+            layer_norm=config.layer_norm,
+            states=states,
+            fills_fed=backward and not config.save_memory and not config.proj_size,
         )
         for layer in range(min(2, config.num_layers))
     ]
 
 
 def properties(index: int, dtype: Dtype) -> Gpu:
-    with torch.cuda.device(index):
-        device = open_device(index)
-        device.native.enter()
-        return device.gpu(dtype)
+    return open_device(index).gpu(dtype)
 
 
 def describe(call: Call) -> list[str]:
     lines = []
     for backward in False, True:
-        for layer, problem in enumerate(_problems_of(call, backward)):
-            gpu = properties(_index(call), problem.dtype)
+        for layer, problem in enumerate(problems_of(call, backward)):
+            gpu = properties(call.device.index, problem.dtype)
             title = (
                 f"{'backward' if backward else 'forward'}, {'later layers' if layer else 'layer 0'}"
             )

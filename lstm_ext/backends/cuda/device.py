@@ -1,34 +1,55 @@
 """One GPU with the kernels that have been loaded onto it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
+from typing import NamedTuple
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import planner
 from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
-from lstm_ext.backends.cuda.plan import Dtype, Gpu, Problem
+from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
 
 _LARGEST_CLUSTER = 16
+# A green context promises only that this many of its multiprocessors can form a cluster.
+_LARGEST_PARTITION_CLUSTER = 8
+
+
+class Settings(NamedTuple):
+    """What the host's choices depend on. csrc/cuda/target.h has the same fields."""
+
+    exact: bool
+    multiprocessors: int
+    chunk_bytes: int
+    call_bytes: int
+    own_product_cycles: int
 
 
 class Device:
     def __init__(
-        self, index: int, driver: str, blas: str, build: Callable[[Kernel, int], bytes]
+        self,
+        index: int,
+        driver: str,
+        blas: str,
+        build: Callable[[Kernel, int], bytes],
+        current_stream: Callable[[], int] = lambda: 0,
     ) -> None:
         """`driver` and `blas` name shared libraries. `build` compiles for an architecture."""
         self.native = _native.CudaDevice(driver, index)
-        self.blas = _native.BlasLibrary(blas)
-        self._build = build
+        self.blas = _native.BlasLibrary(self.native, blas)
+        self.current_stream = current_stream
         self.arch = 10 * self.native.major() + self.native.minor()
-        self._lock = threading.RLock()
-        self._gpu: Gpu | None = None
-        self._support: dict[Dtype, _native.Support] = {}
-        self._loaded: dict[Kernel, _native.Recurrence] = {}
+        self.targets: dict[Hashable, _native.CudaTarget] = {}  # by all that a call's depends on
         self.recurrence = lru_cache(maxsize=4096)(self._recurrence)
+        self._build = build
+        self._lock = threading.RLock()
+        self._gpus: dict[int, Gpu] = {}
+        self._support: dict[Dtype, _native.Support] = {}
+        self._loaded: dict[Hashable, _native.Recurrence] = {}
 
     def forget_choices(self) -> None:
         """Ask the planner again at the next call."""
+        self.targets.clear()
         self.recurrence.cache_clear()
 
     def support(self, dtype: Dtype) -> _native.Support:
@@ -39,25 +60,29 @@ class Device:
             return self._support[dtype]
 
     def gpu(self, dtype: Dtype) -> Gpu:
-        """The properties. Asking about clusters takes a kernel, which `dtype` picks."""
-        if self._gpu is None:
-            sizes = range(2, _LARGEST_CLUSTER + 1) if self.arch >= 90 else ()
-            self._gpu = Gpu(
-                self.arch,
-                self.native.multiprocessors(),
-                self.native.shared_bytes(),
-                tuple(self.support(dtype).cluster_capacity(size) for size in sizes),
-                bool(self.native.cooperative()),
+        """What the current stream may use. Asking about clusters takes a kernel of some dtype."""
+        stream = self.current_stream()
+        count = self.native.enter(stream) or self.native.multiprocessors()
+        if count not in self._gpus:
+            whole = count == self.native.multiprocessors()
+            largest = _LARGEST_CLUSTER if whole else _LARGEST_PARTITION_CLUSTER
+            capacity = self.support(dtype).cluster_capacity
+            clusters = tuple(
+                min(count // size, capacity(size, 0 if whole else stream))
+                for size in range(2, largest + 1)
+                if self.arch >= 90
             )
-        return self._gpu
+            shared_bytes, cooperative = self.native.shared_bytes(), bool(self.native.cooperative())
+            self._gpus[count] = Gpu(self.arch, count, shared_bytes, clusters, cooperative)
+        return self._gpus[count]
 
-    def _recurrence(self, problem: Problem, batch: int) -> _native.Recurrence:
-        gpu = self.gpu(problem.dtype)
-        plan = planner.choose(problem, batch, gpu)
-        kernel = plan.kernel()
+    def load(self, plan: Plan, gpu: Gpu) -> _native.Recurrence:
+        kernel, geometry = key = plan.kernel(), plan.geometry(gpu)
         with self._lock:
-            if kernel not in self._loaded:
+            if key not in self._loaded:
                 cubin = self._build(kernel, self.arch)
-                geometry = plan.geometry(gpu)
-                self._loaded[kernel] = _native.Recurrence(self.native, cubin, geometry)
-            return self._loaded[kernel]
+                self._loaded[key] = _native.Recurrence(self.native, cubin, geometry)
+            return self._loaded[key]
+
+    def _recurrence(self, problem: Problem, batch: int, gpu: Gpu) -> _native.Recurrence:
+        return self.load(planner.choose(problem, batch, gpu), gpu)

@@ -1,107 +1,138 @@
 // One backward step of a layer's directions: the product that carries dh, then the gate gradients.
-// One more launch after the span's last step gives the gradient of the entering h.
+#include "cuda/kernels/stepwise/backward_cells.cuh"
 #include "cuda/kernels/stepwise/product.cuh"
 
 namespace lstm::cuda {
 
-static_assert(kUnits == kPairOutputs && !(kOwnProduct && kProjected));
+static_assert(!kOwnProduct || (kUnits == kWarp && kGroups == 1 && !kProjected));
 
 struct Shared {
-  Partials partials;
-  const Scalar* dz[kRows];
+  ProductShared product;
+  Values sums[kRows][kUsedSums][kRowThreads];
 };
 
-INLINE i64 step_of(const Launch& launch, const Span& span, const Track& track) {
-  return launch.step < span.steps() ? span.at(launch.step, !track.reverse) : span.exit(track);
+// Adds Blocks gates of the rows' dz, from `gate` on, times the blocks of W_hh that feed them.
+template <int Blocks>
+INLINE void add_product(const Place& at, const Scalar* const (&dz)[kTiles], int gate,
+                        WarpSums& sums) {
+  constexpr int kDepth = Blocks * kHidden;
+  const Scalar* const weights =
+      elements(at.d.weights.hh) + i64(recurrent_block(kKind, gate)) * kHidden * kHidden;
+  struct Stage {
+    Across weights;
+    Words rows[kTiles];
+  };
+  const auto load = [&](int k) {
+    Stage stage{};
+    UNROLL for (int i = 0; i < kSliceDepth; ++i) {
+      if (k + i >= kDepth) continue;
+      stage.weights.at[i] = load_words<4, kHidden>(weights + i64(k + i) * kHidden,
+                                                   at.first_unit + lane_index() / 4 * 4);
+    }
+    UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+      stage.rows[tile] = load_slice<kDepth>(dz[tile] ? dz[tile] + gate * kHidden : nullptr, k);
+    }
+    return stage;
+  };
+  stream_depth<kDepth>(load, [&](const Stage& stage) {
+    Words transposed[kGroups][4];
+    stage.weights.transpose(transposed[0]);
+    sums.add(transposed, stage.rows);
+  });
 }
 
-// Leaves the next step's dz times W_hh in the partials.
-INLINE void multiply(const Launch& launch, const Sequence& sequence, const CellPlace& place,
-                     Shared& shared) {
-  const Direction& d = launch.layer.direction[place.side];
-  const Work& work = launch.work[place.side];
-  constexpr int kDepth = kGates * kHidden;
-  if (thread_index() < kRows) {
-    const i64 row = place.first_row + thread_index();
-    const Track track{row, length_of(sequence, row), d.reverse};
-    const i64 next = track.after(step_of(launch, work.span, track));
-    shared.dz[thread_index()] = work.span.covers(track, next)
-                                    ? elements(work.dz) + sequence.line(next, row) * kDepth
-                                    : nullptr;
+// The next step's dz times W_hh, for this thread's cells.
+INLINE Values multiply(const Place& at, Partials& shared) {
+  if (at.launch.step == 0) return {};
+  const Scalar* dz[kTiles];
+  UNROLL for (int tile = 0; tile < kTiles; ++tile) {
+    const Track track = at.track_of(8 * tile + lane_index() / 4);
+    const Time next = track.after(at.t);
+    dz[tile] = at.work.span.covers(track, next)
+                   ? elements(at.work.dz) + at.sequence.line(next, track.row) * at.launch.z_stride
+                   : nullptr;
   }
-  sync_block();
-
-  WarpSums sums;
-  accumulate<kDepth>(
-      sums,
-      [&](int k, Slice(&to)[4]) {
-        UNROLL for (int i = 0; i < kDepthPerLane; ++i) {
-          Pack<Scalar, 4> units{};
-          if (k + i < kDepth) {
-            units = load_pack<4, kHidden>(elements(d.weights.hh) + i64(k + i) * kHidden,
-                                          place.first_unit + lane_index() / 4 * 4);
-          }
-          UNROLL for (int output = 0; output < 4; ++output) to[output][i] = units[output];
-        }
-      },
-      [&](int row, int k) { return load_slice<kDepth>(shared.dz[row], k); });
-  sums.store(shared.partials);
-  sync_block();
+  WarpSums sums(shared.exchange[warp_index()]);
+  if (!kPacked || at.track_of(0).active(at.track.after(at.t))) {
+    add_product<kIsGru ? 2 : kGates>(at, dz, 0, sums);
+    if (kIsGru) add_product<1>(at, dz, 3, sums);
+  }
+  shared.put(sums);
+  return at.exists ? shared.total<kWidth>(at.local_row(), at.local_unit()) : Values{};
 }
 
-// The host passes dc from one launch to the next through dc0 and dc_n.
-KERNEL(run, kThreads, Launch, launch) {
+// The host has taken it.
+INLINE Values multiply(const BackwardCells& cells, NoPartials&) {
+  return cells.values_of(cells.product);
+}
+
+// The block's rows share one slot of Work::sums.
+class BlockSums {
+ public:
+  INLINE explicit BlockSums(const Place& at) : at_(at) {
+    UNROLL for (int i = 0; i < kShare; ++i) {
+      if (at.launch.add_sums && address(i)) before_[i] = *in_global(address(i));
+    }
+  }
+
+  INLINE void add(const Real (&sums)[kWidth][kSums], Shared& shared) const {
+    if (!at_.work.sums || !at_.in_span) return;
+    UNROLL for (int index = 0; index < kUsedSums; ++index) {
+      Values values;
+      UNROLL for (int v = 0; v < kWidth; ++v) values[v] = sums[v][index];
+      if (at_.local_row() < kRows) {
+        shared.sums[at_.local_row()][index][at_.local_unit() / kWidth] = values;
+      }
+    }
+    sync_block();
+    UNROLL for (int i = 0; i < kShare; ++i) {
+      if (!address(i)) continue;
+      const int index = item(i) / kUnits, unit = item(i) % kUnits;
+      Real sum = 0;
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        sum += shared.sums[row][index][unit / kWidth][unit % kWidth];
+      }
+      *in_global(address(i)) = before_[i] + sum;
+    }
+  }
+
+ private:
+  static constexpr int kShare = (kUsedSums * kUnits + kThreads - 1) / kThreads;
+
+  static INLINE int item(int i) { return i * kThreads + thread_index(); }
+  INLINE Real* address(int i) const {
+    const int index = item(i) / kUnits, unit = at_.first_unit + item(i) % kUnits;
+    if (!at_.work.sums || index >= kUsedSums || unit >= kHidden) return nullptr;
+    return elements<Real>(at_.work.sums) + (at_.first_row / kRows * kSums + index) * kHidden + unit;
+  }
+
+  const Place& at_;
+  Real before_[kShare] = {};
+};
+
+SHARING_KERNEL(run, kThreads, kSharingBlocks, Launch, launch) {
   Shared& shared = shared_memory<Shared, SHARED_BYTES>();
-  const Sequence sequence = sequence_of(launch);
-  const CellPlace place(launch.layer);
-  const Direction& d = launch.layer.direction[place.side];
-  const Work& work = launch.work[place.side];
-  const int unit = place.unit;
-  const bool leaving = launch.step == work.span.steps();
-  const UnitCell cell =
-      make_cell([&](int index) { return cell_parameter(d.weights, index, unit); });
-  if constexpr (kOwnProduct) {
-    if (launch.step > 0) multiply(launch, sequence, place, shared);
-  }
+  const BackwardCells cells(launch);
+  const BlockSums block_sums(cells);
+  const Values recurrent = multiply(cells, shared.product);
+  cells.leave(recurrent);
 
-  Real sums[kSums] = {};
-  for (int local = thread_index() / kUnits; local < kRows; local += CellPlace::kRowStep) {
-    const i64 row = place.first_row + local, state = row * kHidden + unit;
-    if (row >= sequence.batch || unit >= kHidden) break;
-    const Track track{row, sequence.length(row), d.reverse};
-    const i64 t = step_of(launch, work.span, track);
-    const auto carried = [&] {
-      return carried_dh(launch.layer, sequence, d, work.span, track, t, unit, [&](i64 next) {
-        return kOwnProduct ? total(shared.partials, local, unit % kUnits)
-                           : read(work.product, sequence.line(next, row) * kHidden + unit);
-      });
-    };
-    if (leaving) {
-      write(d.dh0, state, carried());
-      continue;
-    }
-    const i64 line = sequence.line(t, row);
-    Real dc = read(d.dc_n, state), dz[kGates] = {}, h = 0;
-    if (track.active(t)) {
-      Real z[kGates];
-      UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] =
-          read(work.z, (line * kGates + gate) * kHidden + unit);
-      const UnitCell::Jacobian jacobian = cell.linearize(z, read(d.cells, line * kHidden + unit));
-      const Real dh = read(work.dh, line * launch.h_stride + unit) + (kProjected ? 0 : carried());
-      cell.backward(jacobian, dh, dc, dz, sums);
-      h = jacobian.h;
-      if (track.cut(sequence, t)) dc = 0;
-    }
-    write(d.dc0, state, dc);
-    if (kPacked && !track.active(t)) continue;
-    UNROLL for (int gate = 0; gate < kGates; ++gate)
-        write(work.dz, (line * kGates + gate) * kHidden + unit, dz[gate]);
-    if (kProjected) write(work.h, line * launch.h_stride + unit, h);
+  Values dz[kGates] = {}, dc{}, h{};
+  Real sums[kWidth][kSums] = {};
+  UNROLL for (int v = 0; v < kWidth; ++v) {
+    if (!cells.active) continue;
+    const UnitCell cell = cells.parameters.cell(v);
+    const Real z[kGates] = {cells.z[0][v], cells.z[1][v], cells.z[2][v], cells.z[3][v]};
+    const UnitCell::Jacobian jacobian = cell.linearize(z, cells.entering[v]);
+    Real unit_dz[kGates];
+    dc[v] = cells.dc(v);
+    cell.backward(jacobian, cells.dh(v, recurrent[v]), dc[v], unit_dz, sums[v]);
+    UNROLL for (int gate = 0; gate < kGates; ++gate) dz[gate][v] = unit_dz[gate];
+    h[v] = jacobian.h;
   }
-  if (!leaving) {
-    store_sums(launch, work,
-               place.first_row / kRows * CellPlace::kRowStep + thread_index() / kUnits, unit, sums);
-  }
+  cells.store_gates(0, dz);
+  cells.finish(dz, dc, h);
+  block_sums.add(sums, shared);
 }
 
 }  // namespace lstm::cuda

@@ -1,146 +1,147 @@
 // The matrix product of the cell kernels: weights stream from L2, and the warps split the depth.
 #pragma once
 
-#include "cuda/kernels/problem.cuh"
+#include "cuda/kernels/scalar_product.cuh"
+#include "cuda/kernels/stepwise/place.cuh"
 
 namespace lstm::cuda {
 
-constexpr int kWarps = WARPS, kThreads = kWarp * kWarps;
-constexpr int kTiles = TILES, kRows = 8 * kTiles;  // batch rows that a block takes at once
-constexpr int kUnits = UNITS;                      // hidden units that a block owns
 constexpr int kOutput = OUTPUT;
-constexpr bool kOwnProduct = OWN_PRODUCT;  // false leaves the products to cuBLAS
 constexpr bool kTensorCores = TENSOR_CORES;
-constexpr int kDepthPerLane = 16 / sizeof(Scalar), kDepthPerWarp = 4 * kDepthPerLane;
-static_assert(!kOwnProduct || kTensorCores || kTiles == 1);
+constexpr int kGroups = GROUPS;  // of 32 outputs
+constexpr int kTiles = (kRows + 7) / 8;
+constexpr int kInFlight = IN_FLIGHT;                 // rounds whose loads a warp has asked for
+constexpr int kSharingBlocks = kOwnProduct ? 1 : 2;  // on a multiprocessor
+static_assert(!kTensorCores || kRows % 8 == 0);
 
-using Slice = Pack<Scalar, kDepthPerLane>;
-using Partials = Real[kOwnProduct ? kWarps : 1][kRows][kPairOutputs + 1];
-
-// Which cells a thread updates: one unit, in rows kRowStep apart.
-struct CellPlace {
-  static constexpr int kUnitBlocks = (kHidden + kUnits - 1) / kUnits, kRowStep = kThreads / kUnits;
-  int first_unit, unit, side;
-  i64 first_row;
-
-  INLINE explicit CellPlace(const Layer& layer) {
-    const i64 tile = block_index() / kUnitBlocks;
-    first_unit = block_index() % kUnitBlocks * kUnits;
-    unit = first_unit + thread_index() % kUnits;
-    side = tile % layer.directions;
-    first_row = tile / layer.directions * kRows;
-  }
-};
-
-// Zeros for a null row.
-template <int Size>
-INLINE Slice load_slice(const Scalar* row, int k) {
-  return row ? load_pack<kDepthPerLane, Size>(row, k) : Slice{};
-}
-
+// The same tile as ScalarSums. Any order of the depth is right so long as the operands agree.
 class TensorCoreSums {
  public:
-  template <class Right>
-  INLINE void add(const Slice (&weights)[4], const Right& right) {
-    Words w[4];
-    UNROLL for (int output = 0; output < 4; ++output) w[output] = operand(weights[output]);
-    UNROLL for (int n = 0; n < kTiles; ++n) {
-      const Words b = operand(right(8 * n + lane_index() / 4));
-      UNROLL for (int k = 0; k < 4; k += 2) {
-        UNROLL for (int m = 0; m < 2; ++m) {
-          const Words a{{w[2 * m][k], w[2 * m + 1][k], w[2 * m][k + 1], w[2 * m + 1][k + 1]}};
-          if constexpr (kSixteenBit) {
-            mma(sums_[n].tile[m], a, b[k], b[k + 1]);
-          } else {
-            mma_tf32(sums_[n].tile[m], a, b[k], b[k + 1]);
-          }
-        }
-      }
+  struct Exchange {};
+
+  INLINE explicit TensorCoreSums(Exchange&) {}
+
+  INLINE void add(const Words (&weights)[kGroups][4], const Words (&rows)[kTiles]) {
+    UNROLL for (int i = 0; i < 4 * kTiles * kGroups; ++i) {
+      const int group = i / (4 * kTiles), half = i / (2 * kTiles) % 2, tile = i / 2 % kTiles;
+      const int m = i % 2;
+      multiply(sums_[group][tile][m], weights[group][2 * m], weights[group][2 * m + 1], rows[tile],
+               half);
     }
   }
 
-  INLINE void scale(Real factor) {
-    UNROLL for (int i = 0; i < 8 * kTiles; ++i) sums_[i / 8].at(i % 4, i / 4 % 2) *= factor;
-  }
-
-  INLINE void store(Partials& partials) {
-    UNROLL for (int i = 0; i < 8 * kTiles; ++i) {
-      const int n = i / 8, output = i % 4, row = i / 4 % 2;
-      partials[warp_index()][8 * n + lane_index() % 4 * 2 + row][lane_index() / 4 * 4 + output] =
-          sums_[n].at(output, row);
+  template <class Visit>
+  INLINE void for_each(const Visit& visit) {
+    UNROLL for (int i = 0; i < 8 * kTiles * kGroups; ++i) {
+      visit(at(i / 8 / kTiles, i / 8 % kTiles, i % 4, i / 4 % 2), i % 4);
     }
   }
 
- private:
-  static INLINE Words operand(const Slice& slice) {
-    Words words = reinterpret<Words>(slice);
-    if constexpr (!kSixteenBit) {
-      UNROLL for (int i = 0; i < 4; ++i) words[i] = to_tf32(words[i]);
-    }
-    return words;
-  }
-
-  PairSums sums_[kTiles] = {};
-};
-
-// The same tile on the ordinary units: a lane takes its slice of the depth for all eight rows.
-class ScalarSums {
- public:
-  template <class Right>
-  INLINE void add(const Slice (&weights)[4], const Right& right) {
-    UNROLL for (int row = 0; row < 8; ++row) {
-      const Slice b = right(row);
-      UNROLL for (int output = 0; output < 4; ++output) {
-        UNROLL for (int k = 0; k < kDepthPerLane; ++k) sums_[row][output] +=
-            widen(weights[output][k]) * widen(b[k]);
-      }
-    }
-  }
-
-  INLINE void scale(Real factor) {
-    UNROLL for (int i = 0; i < 32; ++i) sums_[i / 4][i % 4] *= factor;
-  }
-
-  INLINE void store(Partials& partials) {
-    UNROLL for (int i = 0; i < 32; ++i) {
-      Real sum = sums_[i / 4][i % 4];
-      sum += from_lane(sum, lane_index() ^ 1);
-      sum += from_lane(sum, lane_index() ^ 2);
-      if (lane_index() % 4 == i % 4) partials[warp_index()][i / 4][lane_index()] = sum;
+  INLINE void store(Real* to, int stride) {
+    UNROLL for (int i = 0; i < 2 * kTiles * kGroups; ++i) {
+      const int group = i / 2 / kTiles, tile = i / 2 % kTiles, row = i % 2;
+      Pack<Real, 4> four;
+      UNROLL for (int output = 0; output < 4; ++output) four[output] = at(group, tile, output, row);
+      *reinterpret_cast<Pack<Real, 4>*>(to + (8 * tile + lane_index() % 4 * 2 + row) * stride +
+                                        group * kWarp + lane_index() / 4 * 4) = four;
     }
   }
 
  private:
-  static INLINE Real from_lane(Real value, int lane) {
-    auto words = reinterpret<Pack<u32, sizeof(Real) / 4>>(value);
-    UNROLL for (int i = 0; i < int(sizeof(Real)) / 4; ++i) words[i] = shuffle(words[i], lane);
-    return reinterpret<Real>(words);
+  // A lane ends with its four outputs of rows 2q and 2q + 1 of each tile.
+  INLINE Real& at(int group, int tile, int output, int row) {
+    return sums_[group][tile][output / 2][output % 2 * 2 + row];
   }
 
-  Real sums_[8][4] = {};
+  // Two outputs, over one half of the slices.
+  static INLINE void multiply(float (&d)[4], const Words& first, const Words& second,
+                              const Words& row, int half) {
+    const auto word = [&](const Words& words, int i) {
+      return kSixteenBit ? words[2 * half + i] : to_tf32(words[2 * half + i]);
+    };
+    const Words a{{word(first, 0), word(second, 0), word(first, 1), word(second, 1)}};
+    if constexpr (kSixteenBit) {
+      mma(d, a, word(row, 0), word(row, 1));
+    } else {
+      mma_tf32(d, a, word(row, 0), word(row, 1));
+    }
+  }
+  static INLINE void multiply(double (&d)[4], const Words& first, const Words& second,
+                              const Words& row, int half) {
+    const auto value = [&](const Words& words) {
+      return reinterpret<Pack<double, 2>>(words)[half];
+    };
+    UNROLL for (int output = 0; output < 2; ++output) {
+      double two[2] = {d[2 * output], d[2 * output + 1]};
+      mma_double(two, value(output ? second : first), value(row));
+      d[2 * output] = two[0];
+      d[2 * output + 1] = two[1];
+    }
+  }
+
+  Real sums_[kGroups][kTiles][2][4] = {};
 };
 
-using WarpSums = Choose<kTensorCores, TensorCoreSums, ScalarSums>::Type;
+using WarpSums = Choose<kTensorCores, TensorCoreSums, ScalarSums<kGroups, kRows>>::Type;
 
-// left(k, weights) fills a lane's four slices of the weights; right(row, k) gives a batch row's.
-template <int Depth, class Left, class Right>
-INLINE void accumulate(WarpSums& sums, const Left& left, const Right& right) {
-  constexpr int kRounds = (Depth + kWarps * kDepthPerWarp - 1) / (kWarps * kDepthPerWarp);
-  UNROLL_BY_4 for (int round = 0; round < kRounds; ++round) {
-    const int k =
-        (round * kWarps + warp_index()) * kDepthPerWarp + lane_index() % 4 * kDepthPerLane;
-    Slice weights[4];
-    left(k, weights);
-    sums.add(weights, [&](int row) { return right(row, k); });
+struct Partials {
+  static constexpr int kStride = kGroups * kWarp + 4;  // against bank conflicts
+
+  alignas(16) Real partials[kWarps][kRows][kStride];
+  WarpSums::Exchange exchange[kWarps];
+
+  // Ends with a block barrier.
+  INLINE void put(WarpSums& sums) {
+    sums.store(&partials[warp_index()][0][0], kStride);
+    sync_block();
+  }
+
+  template <int N>
+  INLINE Pack<Real, N> total(int row, int first_output) const {
+    Pack<Real, N> sum{};
+    UNROLL for (int warp = 0; warp < kWarps; ++warp) {
+      const auto part = *reinterpret_cast<const Pack<Real, N>*>(&partials[warp][row][first_output]);
+      UNROLL for (int i = 0; i < N; ++i) sum[i] += part[i];
+    }
+    return sum;
+  }
+};
+
+struct NoPartials {};
+using ProductShared = Choose<kOwnProduct, Partials, NoPartials>::Type;
+
+// Zeros for a null row. The row must be as well aligned as a dense one of this size.
+template <int N, int Size>
+INLINE WordsOf<N> load_words(const Scalar* row, int first) {
+  constexpr int kBytes = sizeof(Scalar);
+  if (!row) return {};
+  if constexpr (Size * kBytes % 4 == 0) {
+    return load_pack<N * kBytes / 4, Size * kBytes / 4>(reinterpret_cast<const u32*>(row),
+                                                        first * kBytes / 4);
+  } else {
+    return reinterpret<WordsOf<N>>(load_pack<N, Size>(row, first));
   }
 }
+template <int Size>
+INLINE Words load_slice(const Scalar* row, int k) {
+  return load_words<kSliceDepth, Size>(row, k);
+}
 
-INLINE Real total(const Partials& partials, int row, int output) {
-  Real sum = 0;
-  if constexpr (kOwnProduct) {
-    UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += partials[warp][row][output];
+// Calls use(load(k)) for each of this lane's slices of the depth, with the loads running ahead.
+template <int Depth, class Load, class Use>
+INLINE void stream_depth(const Load& load, const Use& use) {
+  constexpr int kRounds = (Depth + kWarps * kRoundDepth - 1) / (kWarps * kRoundDepth);
+  constexpr int kStages = lesser(kInFlight, kRounds);
+  const int first = warp_index() * kRoundDepth + lane_index() % 4 * kSliceDepth;
+  const auto load_round = [&](int round) { return load(first + round * kWarps * kRoundDepth); };
+  decltype(load(0)) stages[kStages];
+  UNROLL for (int stage = 0; stage < kStages; ++stage) stages[stage] = load_round(stage);
+  NO_UNROLL for (int round = kStages; round < kRounds + kStages; round += kStages) {
+    UNROLL for (int stage = 0; stage < kStages; ++stage) {
+      if (kRounds % kStages == 0 || round - kStages + stage < kRounds) use(stages[stage]);
+      if (round + stage < kRounds) stages[stage] = load_round(round + stage);
+    }
   }
-  return sum;
 }
 
 }  // namespace lstm::cuda

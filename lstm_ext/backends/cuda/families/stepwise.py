@@ -2,48 +2,64 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from lstm_ext.backends.cuda import cost
 from lstm_ext.backends.cuda.geometry import Geometry
-from lstm_ext.backends.cuda.kernel import Kernel
+from lstm_ext.backends.cuda.kernel import Kernel, Macros
 from lstm_ext.backends.cuda.plan import Cost, Gpu, Plan, Problem, ceil_div
 
-_LAUNCH, _CUBLAS_CALL = 5000, 10000  # the host's time, in cycles
+# Microseconds on an H100's host, and on the GPU for the least kernel and the least cuBLAS product.
+_HOST_LAUNCH, _HOST_PRODUCT, _LEAST_KERNEL, _LEAST_PRODUCT = 5.5, 11.5, 3.0, 3.5
+_CUBLAS_BYTES_PER_CYCLE = 22  # of weights, for each multiprocessor
+_WARPS = 8
+_PRODUCT_REGISTERS = 160  # for a thread's sums and its loads in flight
+_MOST_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
-class StepwisePlan(Plan):
-    """The names are those of csrc/cuda/kernels/stepwise."""
+class StepPlan(Plan):
+    """A kernel that leaves its products to the host. The names are those of stepwise/place.cuh."""
 
     resident = False
 
+    rows: int
     units: int
-    tiles: int
-    warps: int = 8
-    fuses_input: bool = False
-    tensor_cores: bool = False
-
-    @property
-    def own_product(self) -> bool:
-        return self.family == "cell"
-
-    @property
-    def rows(self) -> int:
-        return 8 * self.tiles
+    width: int
+    warps: int
 
     @property
     def blocks(self) -> int:
         return ceil_div(self.problem.hidden, self.units)
 
     @property
+    def real_bytes(self) -> int:
+        return max(4, self.problem.element_bytes)
+
+    @property
+    def own_product(self) -> bool:
+        return False
+
+    @property
+    def fuses_input(self) -> bool:
+        return False
+
+    @property
     def shared_bytes(self) -> int:
-        partial_sums = self.warps if self.own_product else 1
-        return partial_sums * self.rows * 33 * max(4, self.problem.element_bytes) + 16 * self.rows
+        """Backward's sums, and room to align them."""
+        sums = (7 if self.problem.peephole else 4) * self.rows * self.units * self.real_bytes
+        return 32 + sums * self.problem.backward
+
+    def place_macros(self) -> Macros:
+        names = "warps", "rows", "units", "width", "own_product", "shared_bytes"
+        return self.problem.macros(self.fuses_input) | self.choices(*names)
+
+    def product_macros(self) -> Macros:
+        return {"TENSOR_CORES": 0, "GROUPS": 1, "IN_FLIGHT": 1}
 
     def kernel(self) -> Kernel:
-        macros = self.problem.macros(self.fuses_input) | {"OUTPUT": self.problem.output}
-        names = "warps", "tiles", "units", "tensor_cores", "own_product", "shared_bytes"
-        return self.kernel_in("stepwise", macros | self.choices(*names))
+        macros = self.place_macros() | self.product_macros() | {"OUTPUT": self.problem.output}
+        return self.kernel_in("stepwise", macros)
 
     def geometry(self, gpu: Gpu) -> Geometry:
         return Geometry(
@@ -51,7 +67,7 @@ class StepwisePlan(Plan):
             shared_bytes=self.shared_bytes,
             team_blocks=self.blocks,
             team_rows=self.rows,
-            team_slots=32 * self.warps // self.units,
+            team_slots=1,
             fuses_input=self.fuses_input,
             own_product=self.own_product,
         )
@@ -60,38 +76,105 @@ class StepwisePlan(Plan):
         return f"{self.blocks} block(s) of {self.units} units for each {self.rows} rows"
 
     def cost(self, gpu: Gpu) -> Cost:
-        problem, rates, rows = self.problem, cost.rates(gpu), self.rows
-        sides = problem.directions
-        per_row = cost.traffic_cycles(problem, gpu, self.fuses_input)
-        extra = cost.input_product_cycles(problem, gpu, self.fuses_input)
-        host = _LAUNCH + _CUBLAS_CALL * sides * (extra > 0 and problem.one_step)
-        if not self.own_product:
-            fixed = cost.gate_cycles(problem, gpu) * problem.output * sides / 2 + 2 * _LAUNCH
-            extra += cost.product_cycles(problem, gpu, problem.output)
-            host += _CUBLAS_CALL * sides
-            return cost.StepCost(sides, rows, 1, 0, 2 * per_row, extra, fixed, host)
+        """The host and the GPU work side by side, so a step takes the longer of their times."""
+        problem = self.problem
+        calls = not self.own_product
+        calls += problem.one_step and not (problem.backward or self.fuses_input)
+        host = _HOST_LAUNCH + calls * _HOST_PRODUCT
+        per_row = cost.traffic_cycles(problem, gpu, self.fuses_input) * (2 - self.own_product)
+        per_row += cost.input_product_cycles(problem, gpu, self.fuses_input)
+
+        def microseconds(batch: int) -> float:
+            cycles = problem.directions * batch * per_row + self.product_cycles(gpu, batch)
+            device = _LEAST_KERNEL + calls * _LEAST_PRODUCT + cycles / cost.CYCLES_PER_MICROSECOND
+            return max(host, device) + device / 10  # a graph has only the second
+
+        return microseconds
+
+    def product_cycles(self, gpu: Gpu, batch: int) -> float:
+        problem = self.problem
+        weights = 4 * problem.hidden * problem.output * problem.element_bytes
+        streaming = weights / (_CUBLAS_BYTES_PER_CYCLE * gpu.multiprocessors)
+        arithmetic = batch * cost.product_cycles(problem, gpu, problem.output)
+        return problem.directions * max(streaming, arithmetic)
+
+
+@dataclass(frozen=True)
+class CellPlan(StepPlan):
+    """A kernel with its own product. The names are those of stepwise/product.cuh."""
+
+    groups: int
+    tensor_cores: bool
+
+    @property
+    def own_product(self) -> bool:
+        return True
+
+    @property
+    def fuses_input(self) -> bool:
+        return self.problem.one_step
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.rows, 8)
+
+    @property
+    def in_flight(self) -> int:
+        sums = self.rows * self.groups * self.real_bytes // (4 if self.tensor_cores else 1)
+        sums += sums // 4 * (self.problem.gru and self.fuses_input)
+        stage = 16 * self.groups + (4 + 2 * self.problem.dropout) * self.tiles
+        return min(_MOST_IN_FLIGHT, (_PRODUCT_REGISTERS - sums) // stage)
+
+    @property
+    def shared_bytes(self) -> int:
+        partials = self.rows * (32 * self.groups + 4) * self.real_bytes
+        exchange = 0 if self.tensor_cores else 512 * self.tiles
+        return super().shared_bytes + self.warps * (partials + exchange)
+
+    def product_macros(self) -> Macros:
+        return self.choices("tensor_cores", "groups", "in_flight")
+
+    def product_cycles(self, gpu: Gpu, batch: int) -> float:
+        problem, rates, outputs = self.problem, cost.rates(gpu), 32 * self.groups
         depth = problem.output + problem.input * self.fuses_input
         if problem.backward:
             depth = 4 * problem.hidden
-        loads = (32 + rows) * depth * problem.element_bytes / cost.L2_BYTES_PER_CYCLE
-        macs = rates.float64_macs / 2 if problem.dtype == "float64" else 64
-        if self.tensor_cores:
-            macs = 4 * 2048 / rates.mma_cycles * 2 / problem.element_bytes
-        block = max(loads, 32 * rows * depth / macs) + cost.L2_LOAD_LATENCY
-        spread = self.blocks * block / gpu.multiprocessors
-        return cost.StepCost(sides, rows, 1, spread, per_row, extra, (_LAUNCH + block) / 2, host)
+        loads = (outputs + min(batch, self.rows)) * depth * problem.element_bytes
+        macs = 4 * 2048 / rates.mma_cycles * 2 / problem.element_bytes if self.tensor_cores else 64
+        if problem.dtype == "float64":
+            macs = rates.float64_macs / (1 if self.tensor_cores else 2)
+        moving, multiplying = loads / cost.L2_BYTES_PER_CYCLE, outputs * self.rows * depth / macs
+        block = max(moving, multiplying) + min(moving, multiplying) / 4 + cost.L2_LOAD_LATENCY
+        blocks = problem.directions * self.blocks * ceil_div(batch, self.rows)
+        return ceil_div(blocks, gpu.multiprocessors) * block
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[StepwisePlan]:
+def power_of_two_from(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _pointwise(problem: Problem, family: str) -> StepPlan:
+    """Sixteen lanes to a row: whole lines of memory, and many rows to a slot of sums."""
+    width = 8 // problem.element_bytes
+    units = min(16 * width, max(width, power_of_two_from(problem.hidden)))
+    rows = min(32, 32 * _WARPS * width // units)
+    return StepPlan(problem, family, rows, units, width, ceil_div(rows * units, 32 * width))
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[StepPlan]:
     if problem.layer_norm:
         return
-    yield StepwisePlan(problem, "cell+cublas", units=32, tiles=4)
-    if problem.backward and problem.projected:
+    yield _pointwise(problem, "cell+cublas")
+    if problem.backward and problem.one_step:  # its product joins those of the other gradients
+        yield _pointwise(problem, "cell")
+    if problem.backward and (problem.projected or problem.one_step):
         return
-    ordinary = problem.exact or problem.dtype == "float64"
-    tensor_cores = not ordinary and (gpu.arch >= 80 or problem.dtype == "float16")
-    units, fuses_input = (32, False) if problem.backward else (8, problem.one_step)
-    for tiles in (1, 2, 4) if tensor_cores else (1,):
-        yield StepwisePlan(
-            problem, "cell", units, tiles, fuses_input=fuses_input, tensor_cores=tensor_cores
-        )
+    tensor_cores = not problem.exact and (gpu.arch >= 80 or problem.dtype == "float16")
+    row_counts = (8, 16, 32) if tensor_cores else (1, 4, 8, 16)
+    for rows, groups in product(row_counts, (1,) if problem.backward else (1, 2)):
+        units = 32 if problem.backward else 8 * groups
+        width = ceil_div(rows * units, 32 * _WARPS)
+        plan = CellPlan(problem, "cell", rows, units, width, _WARPS, groups, tensor_cores)
+        fits = plan.in_flight > 1 and width * problem.element_bytes <= 16
+        if fits and plan.shared_bytes <= gpu.shared_bytes:
+            yield plan
