@@ -236,7 +236,7 @@ class BackwardPass : public Pass {
     const bool is_gru = layer.kind == CellKind::kGru;
     const i64 launches = steps + (wants_dh0 && !direct);
     Launch step = launch;
-    for (; step.step < launches; step.step = next_step(step.step, launches)) {
+    for (; step.step < launches; ++step.step) {
       const bool is_last = step.step + 1 == steps;
       for (int side = 0; side < layer.directions; ++side) {
         const Direction& whole = launch.layer.direction[side];

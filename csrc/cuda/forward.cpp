@@ -130,7 +130,7 @@ class ForwardPass : public Pass {
     std::optional<StepProduct> product;
     if (!geometry.own_product) product.emplace(*this, false, steps);
     Launch step = launch;
-    for (; step.step < steps; step.step = next_step(step.step, steps)) {
+    for (; step.step < steps; ++step.step) {
       for (int side = 0; side < layer.directions; ++side) {
         Direction& d = step.layer.direction[side];
         if (step.step > 0) d.c0 = carry + side * cells;

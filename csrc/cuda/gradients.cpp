@@ -59,9 +59,10 @@ void Gradients::lay_out_operands() {
   // The padding's dz is zero, but zero times a NaN in its x is not.
   const bool must_copy = pass_.sequence.has_padding() ||
                          !pass_.matrix_of(layer_.x, layer_.x_strides, layer_.input, span(0));
-  if (x_width_ == layer_.input && !(must_copy && (recompute_ || wanted(&Weights::ih)))) return;
+  const bool padded = x_width_ != layer_.input;
+  if (reads_x() ? !padded && !must_copy : !padded || !layer_.dx) return;
   // dx is taken last, so until then its memory is free. Small products run all at once.
-  const bool uses_dx = layer_.dx && chunks_ == 1 && x_width_ == layer_.input &&
+  const bool uses_dx = layer_.dx && chunks_ == 1 && !padded &&
                        pass_.queue.goes_to_cublas(capacity_, x_width_, pass_.gates, layer_.dtype);
   x_window_ = uses_dx ? dense(layer_.dx, capacity_, x_width_)
                       : pass_.scratch_matrix(capacity_, xs * x_width_);
@@ -119,7 +120,7 @@ void Gradients::open_chunk() {
   if (++chunk_ == 0 && staggered_) {
     pass_.queue.copy(dense(layer_.dx, pass_.sequence.lines, layer_.input), Matrix{});
   }
-  if (!x_window_.first || !(recompute_ || wanted(&Weights::ih))) return;
+  if (!x_window_.first || !reads_x()) return;
   for (int side = 0; side < (staggered_ ? 2 : 1); ++side) {
     Source source = pass_.lines_of(layer_.x, layer_.x_strides, layer_.input, span(side));
     if (pass_.sequence.has_padding()) source.lengths = pass_.sequence.lengths;

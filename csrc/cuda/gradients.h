@@ -22,6 +22,7 @@ class Gradients {
 
  private:
   bool wanted(Array Weights::* field) const;
+  bool reads_x() const { return recompute_ || wanted(&Weights::ih); }
   bool pays_to_share_product() const;
   void lay_out_operands();
   void derive_weights();

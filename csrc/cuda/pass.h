@@ -71,10 +71,6 @@ class Pass {
   void open_wire();
   void launch_resident() const;
   void launch_step(const Launch& step) const;
-  // A rehearsal takes only the first two steps and the last, whose products are the largest.
-  i64 next_step(i64 step, i64 steps) const {
-    return queue.rehearsing() && step > 0 ? greater(step + 1, steps - 1) : step + 1;
-  }
   i64 groups() const { return ceil_div(sequence.batch, geometry.team_rows); }
 
   Session& session;

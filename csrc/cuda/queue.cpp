@@ -7,6 +7,7 @@ namespace lstm::cuda {
 namespace {
 
 constexpr i64 kMostCopyBlocks = 1 << 16;
+constexpr i64 kExactProductsPerCycle = 100;  // of cuBLAS, on one multiprocessor
 
 i64 rounds_of(i64 depth, Dtype dtype) {
   return ceil_div(depth * size_of(dtype), Product::kRoundBytes);
@@ -148,7 +149,12 @@ bool Queue::goes_to_cublas(i64 rows, i64 columns, i64 depth, Dtype dtype) const 
   const i64 rounds = rounds_of(depth, dtype), warps = depth_warps(tiles, rounds);
   const i64 waves = ceil_div(tiles * warps, kChoreWarps * target_.settings.multiprocessors);
   const i64 cycles = waves * kChoreWarps / 4 * (ceil_div(rounds, warps) * round + fixed);
-  return target_.blas && cycles > target_.settings.own_product_cycles;
+  // Without tensor cores cuBLAS is not much faster, so somewhat larger products stay here too.
+  const Settings& settings = target_.settings;
+  const i64 theirs = rows * columns / settings.multiprocessors * depth / kExactProductsPerCycle;
+  const bool exact = settings.exact && dtype == Dtype::kFloat32;
+  const i64 allowance = exact ? lesser(theirs, 2 * settings.own_product_cycles) : 0;
+  return target_.blas && cycles > settings.own_product_cycles + allowance;
 }
 
 bool Queue::goes_to_cublas(const Multiplication& product) const {

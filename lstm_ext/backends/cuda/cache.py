@@ -29,15 +29,19 @@ def cubin(kernel: Kernel, arch: int) -> bytes:
     if (stored := read(path)) is not None:
         return stored
     compiled = compiler.compile_kernel(kernel, arch).cubin
+    store(path, compiled)
+    return compiled
+
+
+def store(path: Path, content: bytes) -> None:
     try:
-        _write(path, compiled)
+        _write(path, content)
     except OSError as error:
         warnings.warn(
             f"lstm_ext cannot keep compiled kernels in {path.parent} ({error.strerror}), so each "
             "process will compile them again. Set LSTM_EXT_CACHE to a directory of your own.",
             stacklevel=1,
         )
-    return compiled
 
 
 def read(path: Path) -> bytes | None:

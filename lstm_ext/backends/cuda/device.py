@@ -41,6 +41,7 @@ class Device:
         self.arch = 10 * self.native.major() + self.native.minor()
         self.targets: dict[Hashable, _native.CudaTarget] = {}  # by all that a call's depends on
         self.recurrence = lru_cache(maxsize=4096)(self._recurrence)
+        self.choose: Callable[[Problem, int, Gpu], Plan] | None = None  # in place of the planner
         self._build = build
         self._lock = threading.RLock()
         self._gpus: dict[int, Gpu] = {}
@@ -85,4 +86,4 @@ class Device:
             return self._loaded[key]
 
     def _recurrence(self, problem: Problem, batch: int, gpu: Gpu) -> _native.Recurrence:
-        return self.load(planner.choose(problem, batch, gpu), gpu)
+        return self.load((self.choose or planner.choose)(problem, batch, gpu), gpu)

@@ -122,7 +122,7 @@ class CellPlan(StepPlan):
     def in_flight(self) -> int:
         sums = self.rows * self.groups * self.real_bytes // (4 if self.tensor_cores else 1)
         sums += sums // 4 * (self.problem.gru and self.fuses_input)
-        stage = 16 * self.groups + (4 + 2 * self.problem.dropout) * self.tiles
+        stage = 16 * self.groups + (4 + 8 * self.problem.dropout) * self.tiles
         return min(_MOST_IN_FLIGHT, (_PRODUCT_REGISTERS - sums) // stage)
 
     @property
