@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
+import lstm_ext
 from lstm_ext import FusedLSTM
+from lstm_ext.backends.cuda import backend
 from tests import accuracy
 from tests.cases import Case, Sample
 from tests.conftest import needs_gpu
@@ -48,13 +50,58 @@ def step(request, force_family):
             "recurrent_dropout": 0.3,
             "save_memory": True,
         },
+        {"gru": True, "batch_first": True},
+        {"every_step": True, "lengths": True},
     ],
-    ids=["plain", "packed", "options"],
+    ids=["plain", "packed", "options", "gru", "states"],
 )
 def test_every_family_with_every_option(force_family, family, mode, rows):
     """Small, and with fresh memory left unwritten, for compute-sanitizer."""
     force_family(family)
     accuracy.check(Case(mode, batch=19, hidden=44, bidirectional=True, **rows), "cuda")
+
+
+@pytest.mark.parametrize("mode", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("family", ["wide", "normalized"])
+def test_every_family_that_serves_only_some_layers(force_family, family, mode):
+    if family == "wide" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    force_family(family)
+    sizes = {"hidden": 512, "batch": 64} if family == "wide" else {"layer_norm": True, "batch": 19}
+    accuracy.check(Case(mode, steps=4, bidirectional=True, lengths=True, **sizes), "cuda")
+
+
+@pytest.mark.parametrize("mode", ["tf32", "float32", "float16", "float64"])
+@pytest.mark.parametrize("call_bytes", [0, backend.CALL_BYTES])
+@pytest.mark.parametrize(
+    "options", [{}, {"save_memory": True}, {"gru": True, "lengths": True}], ids=str
+)
+def test_real_cublas_on_padded_and_shared_operands(mode, call_bytes, options, monkeypatch):
+    settings = {"OWN_PRODUCT_CYCLES": 0, "CALL_BYTES": call_bytes, "CHUNK_BYTES": 1}
+    for name, value in settings.items():
+        monkeypatch.setattr(backend, name, value)
+    monkeypatch.setattr(backend.open_device(0), "targets", {})
+    sizes = {"steps": 12, "batch": 70, "input": 235, "hidden": 77, "layers": 2}
+    accuracy.check(Case(mode, bidirectional=True, **sizes, **options), "cuda")
+
+
+def test_one_batched_product_for_both_directions_wherever_their_weights_lie(force_family):
+    force_family("cell+cublas")
+    lstm = FusedLSTM(32, 1024, bidirectional=True, device="cuda", dtype=torch.float16)
+    x = torch.randn(9, 64, 32, device="cuda", dtype=torch.float16, requires_grad=True)
+    own = lstm.weight_hh_l0, lstm.weight_hh_l0_reverse
+    room = torch.empty(2**31 + own[0].numel(), device="cuda", dtype=torch.float16)
+    ends = room[: own[0].numel()], room[2**31 :]
+    results = []
+    for places in ends, ends[::-1]:
+        values = [weight.detach().clone() for weight in own]
+        for weight, place, value in zip(own, places, values, strict=True):
+            weight.data = place.view_as(value).copy_(value)
+        y = lstm(x)[0]
+        results.append(torch.cat([y.flatten(), torch.autograd.grad(y.sum(), x)[0].flatten()]))
+    assert torch.equal(*results)
+    expected = torch.nn.LSTM.forward(lstm.float(), x.float())[0]
+    torch.testing.assert_close(y.float(), expected, atol=3e-3, rtol=0)
 
 
 def keep_busy(stream, products):
@@ -139,6 +186,53 @@ def test_a_first_call_inside_capture_works_or_says_what_to_do():
         [sys.executable, "-c", FIRST_CALL_IN_CAPTURE], capture_output=True, text=True
     )
     assert result.returncode == 0 or "before capturing it" in result.stderr, result.stderr
+
+
+def test_a_frozen_layer_first_called_in_a_graph_then_on_other_streams():
+    lstm, x = FusedLSTM(32, 640).cuda().requires_grad_(False), torch.randn(9, 5, 32).cuda()
+    expected, frozen, graph = lstm(x)[0], lstm_ext.freeze(lstm), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [frozen(x)[0]]
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8 * (len(results) == 1))  # the packing waits behind it
+            results.append(frozen(x)[0])
+    graph.replay()
+    torch.cuda.synchronize()
+    for result in results:
+        torch.testing.assert_close(result, expected, atol=1e-3, rtol=0)
+
+
+IN_A_GREEN_CONTEXT = """
+import torch, lstm_ext
+from torch.cuda.green_contexts import GreenContext
+x = torch.randn(20, 16, 32).cuda().requires_grad_()
+layers = [lstm_ext.FusedLSTM(32, hidden).cuda() for hidden in (256, 1024)]
+run = lambda: [torch.autograd.grad(lstm(x)[0].sum(), x)[0] for lstm in layers]
+expected = run()
+context = GreenContext.create(num_sms=16, device_id=0)
+context.set_context()
+found = run()
+context.pop_context()
+torch.testing.assert_close([*found, *run()], 2 * expected, atol=5e-3, rtol=5e-3)
+"""
+
+
+def test_in_a_green_context():
+    if not pytest.importorskip("torch.cuda.green_contexts").SUPPORTED:
+        pytest.skip("this torch has no green contexts")
+    subprocess.run([sys.executable, "-c", IN_A_GREEN_CONTEXT], check=True, timeout=300)
+
+
+def test_sorted_indices_that_are_no_permutation_are_a_device_side_assertion():
+    code = (
+        "import torch, lstm_ext; order = torch.tensor([0, 0]).cuda();"
+        "data, sizes = torch.zeros(3, 2).cuda(), torch.tensor([2, 1]);"
+        "x = torch.nn.utils.rnn.PackedSequence(data, sizes, order);"
+        "lstm_ext.FusedLSTM(2, 4).cuda()(x)[0].data.cpu()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode and "permutation" in result.stderr
 
 
 def test_lengths_and_resets_never_wait_for_the_gpu():
