@@ -25,7 +25,7 @@ const char* last_fault;
 long long launches, waits;
 int partition;  // the multiprocessors of the current green context, if there is one
 bool capturing;
-const auto kPrimary = reinterpret_cast<CUcontext>(8);
+const auto kPrimary = reinterpret_cast<CUcontext>(8), kGreen = reinterpret_cast<CUcontext>(16);
 thread_local std::vector<CUcontext> contexts;
 
 CUresult fail(const char* fault) {
@@ -66,7 +66,8 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   return *context = kPrimary, CUDA_SUCCESS;
 }
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  return *context = contexts.empty() ? nullptr : contexts.back(), CUDA_SUCCESS;
+  *context = contexts.empty() ? nullptr : partition ? kGreen : contexts.back();
+  return CUDA_SUCCESS;
 }
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext* context) {
