@@ -78,8 +78,8 @@ class StepPlan(Plan):
     def cost(self, gpu: Gpu) -> Cost:
         """The host and the GPU work side by side, so a step takes the longer of their times."""
         problem = self.problem
-        calls = not self.own_product
-        calls += problem.one_step and not (problem.backward or self.fuses_input)
+        hoists_input = problem.one_step and not (problem.backward or self.fuses_input)
+        calls = (not self.own_product) + hoists_input
         host = _HOST_LAUNCH + calls * _HOST_PRODUCT
         per_row = cost.traffic_cycles(problem, gpu, self.fuses_input) * (2 - self.own_product)
         per_row += cost.input_product_cycles(problem, gpu, self.fuses_input)
@@ -164,9 +164,9 @@ def _pointwise(problem: Problem, family: str) -> StepPlan:
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[StepPlan]:
     if problem.layer_norm:
         return
-    yield _pointwise(problem, "cell+cublas")
     if problem.backward and problem.one_step:  # its product joins those of the other gradients
         yield _pointwise(problem, "cell")
+    yield _pointwise(problem, "cell+cublas")
     if problem.backward and (problem.projected or problem.one_step):
         return
     tensor_cores = not problem.exact and (gpu.arch >= 80 or problem.dtype == "float16")
