@@ -51,7 +51,7 @@ void BlasLibrary::give_back(const Handle& handle) const {
 i64 Blas::workspace_for(const Multiplication& product) {
   constexpr i64 kLeast = 128 << 10, kMost = 8 << 20, kLeastDepthOfSplit = 512;
   const i64 result = product.c.rows * product.c.columns * size_of(wide(product.c.first.dtype));
-  const i64 splits = lesser(product.a.columns / kLeastDepthOfSplit, kMost / result);
+  const i64 splits = lesser(product.a.columns / kLeastDepthOfSplit, kMost / greater(result, 1));
   return kLeast + (splits > 1 ? splits * result : 0);
 }
 

@@ -86,8 +86,13 @@ class ForwardPass : public Pass {
       weights[side] = input_weights({side, count}, width);
     }
     for (int side = 0; side < layer.directions; side += count) {
-      queue.multiply({lines(launch.work[side].z, weights[side].rows, launch.z_stride, all_steps()),
-                      x, weights[side].transposed()});
+      Matrix z = lines(launch.work[side].z, weights[side].rows, launch.z_stride, all_steps());
+      // A norm would magnify its rounding, and the two saved products leave room for it wide.
+      if (layer.normalized() && layer.dtype != wide(layer.dtype)) {
+        z.first.dtype = wide(layer.dtype);
+        z.stride /= 2;
+      }
+      queue.multiply_input({z, x, weights[side].transposed()});
     }
   }
 

@@ -152,8 +152,7 @@ bool Queue::goes_to_cublas(i64 rows, i64 columns, i64 depth, Dtype dtype) const 
   // Without tensor cores cuBLAS is not much faster, so somewhat larger products stay here too.
   const Settings& settings = target_.settings;
   const i64 theirs = rows * columns / settings.multiprocessors * depth / kExactProductsPerCycle;
-  const bool exact = settings.exact && dtype == Dtype::kFloat32;
-  const i64 allowance = exact ? lesser(theirs, 2 * settings.own_product_cycles) : 0;
+  const i64 allowance = is_exact(dtype) ? lesser(theirs, 2 * settings.own_product_cycles) : 0;
   return target_.blas && cycles > settings.own_product_cycles + allowance;
 }
 
@@ -191,6 +190,10 @@ void Queue::call_cublas(const Multiplication& first, const Multiplication* secon
 void Queue::multiply(const Multiplication& product) {
   if (!product.c.rows || !product.c.columns) return;
   goes_to_cublas(product) ? call_cublas(product, nullptr) : add_product(product);
+}
+
+void Queue::multiply_input(const Multiplication& product) {
+  is_exact(product.a.first.dtype) ? call_cublas(product, nullptr) : multiply(product);
 }
 
 void Queue::multiply(const Multiplication& first, const Multiplication& second) {

@@ -31,6 +31,9 @@ class Queue {
   // Whether a product of this shape goes to cuBLAS, or is so small that it joins the other jobs.
   bool goes_to_cublas(i64 rows, i64 columns, i64 depth, Dtype dtype) const;
   void multiply(const Multiplication& product);
+  // W_ih x. Only its terms can be large enough for the order of a true float32 sum to show in the
+  // results, so there it is left to cuBLAS, as stock leaves it.
+  void multiply_input(const Multiplication& product);
   // Two of one shape in one call. Either has the lower address in all three of its matrices.
   void multiply(const Multiplication& first, const Multiplication& second);
 
@@ -52,6 +55,7 @@ class Queue {
   void add_product(const Multiplication& product);
   void call_cublas(const Multiplication& first, const Multiplication* second);
   bool goes_to_cublas(const Multiplication& product) const;
+  bool is_exact(Dtype dtype) const { return target_.settings.exact && dtype == Dtype::kFloat32; }
   int depth_warps(i64 tiles, i64 rounds) const;
 
   const Target& target_;

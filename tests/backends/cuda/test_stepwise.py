@@ -70,6 +70,7 @@ def test_the_largest_tile_with_more_rounds_than_are_in_flight(mode, cuda, force_
         Case("float64", packed=True, proj=9, peephole=True, save_memory=True, **RAGGED),
         Case("float64", lengths=True, every_step=True, forget_gate=False, layers=2, **RAGGED),
         Case("float32", steps=1, hidden=70),
+        Case("float16", steps=8, batch=8, hidden=7, layers=3, state=False, forget_gate=False),
         Case("tf32", steps=2, batch=2, hidden=530, state=False),  # several cells to a thread
     ],
     ids=str,

@@ -91,6 +91,10 @@ KERNEL(run, kThreads, Launch, launch) {
       row.products[kFromState][gate] = cells.values_of(recurrent[gate]);
     }
     step_back(cells, row, means, dz, dc, h);
+    // A norm of zeros magnifies a gradient that leads nowhere, and that might overflow 16 bits.
+    UNROLL for (int gate = 0; gate < kGates; ++gate) {
+      if (cells.was_fed_zeros()) dz[kFromState][gate] = {};
+    }
   } else if (!launch.add_sums) {
     add_to_sums<kNormalizedSums>(cells, 0, [](int, int) { return 0; });
   }

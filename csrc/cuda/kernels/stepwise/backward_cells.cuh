@@ -29,6 +29,8 @@ class BackwardCells : public Place {
     next_is_cut_ = continues_ && track.cut(sequence, track.after(t));
   }
 
+  INLINE bool was_fed_zeros() const { return cut_ || (t == track.first() && !d.h0); }
+
   // `recurrent` is the next step's dz times W_hh.
   INLINE Real dh(int v, Real recurrent) const { return dy_[v] + carried(v, recurrent); }
   INLINE Real dc(int v) const { return kStates ? dc_[v] + dc_step_[v] : dc_[v]; }
