@@ -77,10 +77,10 @@ def force_plan(monkeypatch, cuda):
             return pick([plan for plan, _ in planner.ranked(problem, batch, gpu)])
 
         monkeypatch.setattr(planner, "choose", choose)
-        backend.open_device(0).recurrence.cache_clear()
+        backend.open_device(0).forget_choices()
 
     yield force
-    backend.open_device(0).recurrence.cache_clear()
+    backend.open_device(0).forget_choices()
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ constexpr int kFusedInput = FUSED_INPUT;  // the input size, if the kernel multi
 constexpr bool kExact = EXACT;            // float32 may not round its operands to 11 bits
 constexpr bool kPacked = PACKED, kRagged = RAGGED, kResets = RESETS, kDropout = DROPOUT;
 constexpr bool kPeephole = PEEPHOLE, kForgetGate = FORGET_GATE, kProjected = PROJECTED;
+constexpr bool kProjects =
+    PROJECTS;  // the kernel applies W_hr, so h, its states and dy are not the cells'
 constexpr CellKind kKind = GRU ? CellKind::kGru : CellKind::kLstm;
 constexpr bool kLayerNorm = LAYER_NORM;
 constexpr bool kStates = STATES;       // false if c_steps and dc_steps are null

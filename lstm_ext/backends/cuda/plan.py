@@ -52,11 +52,11 @@ class Problem(NamedTuple):
     def element_bytes(self) -> int:
         return {"float32": 4, "float64": 8}.get(self.dtype, 2)
 
-    def macros(self, fuses_input: bool) -> Macros:
+    def macros(self, fuses_input: bool, projects: bool = False) -> Macros:
         """What csrc/cuda/kernels/problem.cuh reads."""
         sizes = {"HIDDEN": self.hidden, "FUSED_INPUT": self.input if fuses_input else 0}
         facts = {name.upper(): int(getattr(self, name)) for name in _COMPILED_FACTS}
-        return dtype_macros(self.dtype) | sizes | facts
+        return dtype_macros(self.dtype) | sizes | facts | {"PROJECTS": int(projects)}
 
 
 _COMPILED_FACTS = (

@@ -52,7 +52,7 @@ def test_plans_compile_without_spills(card, row):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 def test_support_kernels_compile(card, dtype):
     cubin, log = compiler.compile_kernel(support_kernel(dtype), GPUS[card].arch)
-    assert b"sum_gradients" in cubin and "warning" not in log, log
+    assert b"prepare" in cubin and "warning" not in log, log
 
 
 def test_failures_say_what_to_do():

@@ -1,82 +1,89 @@
-// 16-bit tensor-core operands in the resident kernels, and how float32 is fitted into them.
-//
-// float16 has TF32's 11 bits but not its range, so float32 values are scaled by powers of two.
-// True float32 adds a second part that holds the rounding error of the first.
+// The batch side of a resident product, in shared memory as 16-bit tensor-core operands. True
+// float32 has a second part for each value, which holds the rounding error of the first.
 #pragma once
 
 #include "cuda/kernels/resident/team.cuh"
-#include "cuda/kernels/scale.cuh"
 
 namespace lstm::cuda {
 
 constexpr int kParts = kScaled && kExact ? 2 : 1;
 constexpr float kLowPartScale = 2048;
-constexpr int kChunkDepth = 32;  // two tensor-core steps
+constexpr int kChunkDepth = 32;         // two tensor-core steps
+constexpr int kWordDepth = 8 / kParts;  // the values in 16 bytes
 
-// Rounds to one bit fewer than an operand has. Just dropping that bit would bias h towards zero,
-// which a long memory adds up.
-INLINE float spare_last_bit(float value) {
-  constexpr u32 kLastBit = kDtype == Dtype::kBfloat16 ? 1 << 16 : 1 << 13;
-  const u32 bits = bits_of(value);
-  return value == value
-             ? float_of((bits + kLastBit - 1 + (bits / (2 * kLastBit) & 1)) & ~(2 * kLastBit - 1))
-             : value;
-}
-
-// `tagged` leaves the last bit of each part's low half free for the wire's tag.
-INLINE Pack<u32, kParts> split_pair(float low, float high, bool tagged = false) {
-  const auto fit = [&](float value) { return tagged ? spare_last_bit(value) : value; };
+INLINE Pack<u32, kParts> split_pair(float first, float second) {
   Pack<u32, kParts> parts;
-  parts[0] = narrow_pair(fit(low), high);
+  parts[0] = narrow_pair(first, second);
   if constexpr (kParts == 2) {
-    parts[0] &= ~u32(tagged);  // a subnormal may still have it set
-    parts[1] = narrow_pair(fit((low - widen_pair(parts[0], 0)) * kLowPartScale),
-                           (high - widen_pair(parts[0], 1)) * kLowPartScale);
+    parts[1] = narrow_pair((first - widen_pair(parts[0], 0)) * kLowPartScale,
+                           (second - widen_pair(parts[0], 1)) * kLowPartScale);
   }
   return parts;
 }
 
-// The batch side of a product: kRows rows of Chunks * 32 values, in the order lanes read them.
+// A tensor core takes eight columns, and a lane gets the results of an even and an odd one. Up to
+// four rows go in the even columns alone, which halves the results to deal with.
+constexpr int kLaneRows = kRows < 8 ? 1 : 2;
+INLINE int supplied_row() { return kRows < 8 ? lane_index() / 8 % kRows : lane_index() / 4; }
+INLINE int result_row(int tile, int i) { return 8 * tile + lane_index() % 4 * kLaneRows + i; }
+
+// Where a row's 16-byte word lies in an array of Rows rows for each word. Any run of words is one
+// stretch of memory, and neither the lanes of a product nor those along a row share banks.
+template <int Rows>
+INLINE int place_of(u32 word, int row) {
+  const int swizzle = Rows < 8 ? word * Rows / 8 % Rows : word % 4 * 2 + word / 4 % 2;
+  return word * Rows + (row ^ swizzle);
+}
+
+// Writes values k .. k + N of a row. A word has pairs of values, each followed by its low parts.
+template <int N>
+INLINE void put_values(Words* words, int row, int k, const Pack<float, N>& values, float up = 1) {
+  constexpr int kPiece = lesser(N, kWordDepth);
+  UNROLL for (int first = 0; first < N; first += kPiece) {
+    Words* const word = words + place_of<kRows>(u32(k + first) / kWordDepth, row);
+    const int within = u32(k + first) % kWordDepth;
+    if constexpr (N == 1) {
+      const auto parts = split_pair(values[0] * up, 0);
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        reinterpret_cast<u16*>(word)[(within / 2 * kParts + part) * 2 + within % 2] = parts[part];
+      }
+    } else {
+      Pack<u32, kPiece / 2 * kParts> piece;
+      UNROLL for (int i = 0; i < kPiece / 2; ++i) {
+        const auto parts = split_pair(values[first + 2 * i] * up, values[first + 2 * i + 1] * up);
+        UNROLL for (int part = 0; part < kParts; ++part) piece[i * kParts + part] = parts[part];
+      }
+      reinterpret_cast<decltype(piece)*>(word)[within / kPiece] = piece;
+    }
+  }
+}
+
+// kRows rows of Chunks * 32 values.
 template <int Chunks>
 struct Tile {
-  Words words[kParts][kTiles][Chunks][kWarp];
+  static constexpr int kChunkWords = kChunkDepth / kWordDepth;
+  Words words[Chunks * kChunkWords * kRows];
 
-  // The eight values that include (row, k).
-  INLINE Words& octet(int part, int row, int k) {
-    return words[part][row / 8][k / kChunkDepth][row % 8 * 4 + k % kChunkDepth / 8];
+  // Nobody else writes the depth's padding.
+  INLINE void zero_from(int k) {
+    for (int i = k / kWordDepth * kRows + thread_index(); i < Chunks * kChunkWords * kRows;
+         i += kWorkers) {
+      words[i] = {};
+    }
   }
 };
 
-// A tile for values of any size: each row of each chunk has a scale of its own.
-template <int Chunks>
+// A tile for values of any size: each row has a scale for every GroupChunks chunks.
+template <int Chunks, int GroupChunks>
 struct ScaledTile {
   Tile<Chunks> tile;
-  Pack<float, 2> down[kTiles][Chunks][4];
+  Quad down[Chunks / GroupChunks][ceil_div(kRows, 4)];
 
-  // Called by whole warps, with consecutive lanes at consecutive k.
-  template <int N>
-  INLINE void put(int row, int k, const float (&values)[N]) {
-    float peak = 0;
-    if constexpr (kScaled) {
-      UNROLL for (int i = 0; i < N; ++i) peak = raise_peak(peak, values[i]);
-      peak = peak_of_lanes<kChunkDepth / N>(peak);
-    }
-    const Scale scale(peak);
-    if (kScaled && k % kChunkDepth == 0)
-      down[row / 8][k / kChunkDepth][row % 8 / 2][row % 2] = scale.down;
-    constexpr int kPiece = N < 8 ? N : 8;
-    UNROLL for (int first = 0; first < N; first += kPiece) {
-      Pack<u32, kPiece / 2> pieces[kParts];
-      UNROLL for (int i = 0; i < kPiece; i += 2) {
-        const auto parts =
-            split_pair(values[first + i] * scale.up, values[first + i + 1] * scale.up);
-        UNROLL for (int part = 0; part < kParts; ++part) pieces[part][i / 2] = parts[part];
-      }
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        reinterpret_cast<Pack<u32, kPiece / 2>*>(
-            &tile.octet(part, row, k + first))[k % 8 / kPiece] = pieces[part];
-      }
-    }
+  INLINE float& down_of(int group, int row) { return down[group][row / 4][row % 4]; }
+  INLINE void zero_from(int k) {
+    tile.zero_from(k);
+    const int group = k / (GroupChunks * kChunkDepth) + thread_index() / kRows;
+    if (group < Chunks / GroupChunks) down_of(group, thread_index() % kRows) = 0;
   }
 };
 

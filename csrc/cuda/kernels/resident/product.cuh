@@ -1,192 +1,250 @@
 // A matrix that stays in a block's registers, and in its shared memory where they run out.
 #pragma once
 
-#include "cuda/kernels/chores.cuh"
 #include "cuda/kernels/resident/operand.cuh"
 
 namespace lstm::cuda {
 
-// The matrix is cut into patches of 32 outputs by 32 of depth. DepthWarps warps split the depth,
-// and give one partial sum each; the others split the outputs. A warp keeps up to Held patches in
-// registers. pack() writes the patches to global memory in the order that load() reads them.
-template <int Outputs, int Depth, int DepthWarps, int Held>
+// Four outputs by four of depth: what a lane holds for one tensor-core step of a pair of tiles.
+struct Square {
+  Quad outputs[4];
+};
+
+// The matrix is cut into patches of 32 outputs by 32 of depth. DepthWarps of the Warps split the
+// depth, and give one partial sum each; the others split the outputs. A warp keeps up to Held
+// patches in registers.
+template <int Outputs, int Depth, int Warps, int DepthWarps, int Held>
 class ResidentMatrix {
  public:
-  static constexpr int kOutputWarps = kWarps / DepthWarps;
-  static constexpr int kAllPairs = (Outputs + kPairOutputs - 1) / kPairOutputs;
-  static constexpr int kPairs = (kAllPairs + kOutputWarps - 1) / kOutputWarps;
-  static constexpr int kWarpChunks =
-      (Depth + kChunkDepth * DepthWarps - 1) / (kChunkDepth * DepthWarps);
-  static constexpr int kChunks = kWarpChunks * DepthWarps;
-  static constexpr int kPatches = kPairs * kWarpChunks;
-  static constexpr int kFragments = 4 * kParts;  // of a patch: by part, tile and tensor-core step
-  static constexpr int kWarpWords = kPatches * kFragments * kWarp;
+  static constexpr int kOutputWarps = Warps / DepthWarps;
+  static constexpr int kAllPairs = ceil_div(Outputs, kPairOutputs);
+  static constexpr int kPairs = ceil_div(kAllPairs, kOutputWarps);
+  static constexpr int kWarpChunks = ceil_div(Depth, kChunkDepth* DepthWarps);
+  static constexpr int kChunks = kWarpChunks * DepthWarps, kPatches = kPairs * kWarpChunks;
+  static constexpr int kFragments = 4 * kParts;  // of a patch: by tensor-core step, part and tile
   static_assert(Held <= kPatches);
 
-  using Operand = Tile<kChunks>;
-  using ScaledOperand = ScaledTile<kChunks>;
-
   struct Shared {
-    Words fragments[Held < kPatches ? kWarps * (kPatches - Held) * kFragments * kWarp : 1];
+    Words fragments[greater(1, Warps*(kPatches - Held) * kFragments * kWarp)];
   };
 
-  // Run by kPackThreads threads for one warp of the resident kernel. weight(output, k) gives zero
-  // outside the matrix. Each warp's share gets a scale of its own.
-  template <class Weight>
-  static INLINE void pack(int warp, const Weight& weight, Words* to, float* scale_down) {
-    // Calls visit(index of the first part, word, its two values).
-    const auto for_each_word = [&](const auto& visit) {
-      NO_UNROLL for (int item = thread_index(); item < kPatches * 4 * kWarp; item += kPackThreads) {
-        const int lane = item % kWarp, fragment = item / kWarp % 4, patch = item / kWarp / 4;
-        const int output =
-            pair_of(warp, patch / kWarpChunks) * kPairOutputs + lane / 4 * 4 + fragment / 2 * 2;
-        const int k =
-            chunk_of(warp, patch % kWarpChunks) * kChunkDepth + lane % 4 * 8 + fragment % 2 * 4;
-        float values[4][2];
-        UNROLL for (int i = 0; i < 8; ++i) values[i / 2][i % 2] =
-            weight(output + i / 2 % 2, k + i / 4 * 2 + i % 2);
-        visit((patch * kFragments + fragment) * kWarp + lane, values);
-      }
-    };
-    float peak = 0;
-    if constexpr (kScaled) {
-      auto& peaks = shared_memory<float[kPackThreads / kWarp]>();
-      for_each_word([&](int, const float (&values)[4][2]) {
-        UNROLL for (int i = 0; i < 8; ++i) peak = raise_peak(peak, values[i / 2][i % 2]);
-      });
-      peak = peak_of_lanes<kWarp>(peak);
-      if (lane_index() == 0) peaks[warp_index()] = peak;
-      sync_block();
-      for (const float other : peaks) peak = larger(peak, other);
+  // source(output, k) gives the Square that starts there, with zeros outside the matrix. Each
+  // warp's share has a scale of its own. The first guess at it suits all usual weights, which are
+  // therefore read only once.
+  template <class Source>
+  INLINE ResidentMatrix(int warp, const Source& source, Shared& shared)
+      : warp_(warp),
+        overflow_(shared.fragments + warp * (kPatches - Held) * kFragments * kWarp + lane_index()) {
+    constexpr float kGuessedPeak = 4;
+    constexpr u32 kAtLeastTwo = 0x40004000;  // in either half of a word
+    Scale scale(kGuessedPeak);
+    NO_UNROLL for (bool guessed = kScaled;; guessed = false) {
+      const Extent extent = load(source, scale.up);
+      if (!guessed) break;
+      const float peak = peak_of_lanes<kWarp>(extent.peak);
+      if (largest_in_warp(extent.bits & kAtLeastTwo) && peak < 2 * kGuessedPeak) break;
+      scale = Scale(peak);
     }
-    const Scale scale(peak);
-    if (thread_index() == 0) *scale_down = scale.down;
-    for_each_word([&](int index, const float (&values)[4][2]) {
-      Words words[kParts];
-      UNROLL for (int word = 0; word < 4; ++word) {
-        const auto parts = split_pair(values[word][0] * scale.up, values[word][1] * scale.up);
-        UNROLL for (int part = 0; part < kParts; ++part) words[part][word] = parts[part];
-      }
-      UNROLL for (int part = 0; part < kParts; ++part) * in_global(to + index + part * 4 * kWarp) =
-          words[part];
-    });
-  }
-
-  INLINE ResidentMatrix(const Words* from, float scale_down, Shared& shared)
-      : scale_down_(scale_down),
-        overflow_(shared.fragments + warp_index() * (kPatches - Held) * kFragments * kWarp +
-                  lane_index()) {
-    from += lane_index();
-    UNROLL for (int i = 0; i < Held * kFragments; ++i) held_[i] = *in_global(from + i * kWarp);
-    UNROLL_BY_4 for (int i = 0; i < (kPatches - Held) * kFragments; ++i) {
-      overflow_[i * kWarp] = *in_global(from + (Held * kFragments + i) * kWarp);
-    }
+    down_ = scale.down;
   }
 
   // Calls sink(depth slice, row, first output, four outputs) for this lane's share of the product.
   template <class Sink>
-  INLINE void multiply(const Operand& operand, const Sink& sink) const {
-    multiply<false>(operand, nullptr, sink);
+  INLINE void multiply(const Tile<kChunks>& operand, const Sink& sink) const {
+    // Tensor cores truncate their sums, so true float32 adds its chunks outside them.
+    multiply<kParts == 2 ? 1 : kWarpChunks>(operand, [&](int, int) { return down_; }, sink);
   }
-  template <class Sink>
-  INLINE void multiply(const ScaledOperand& operand, const Sink& sink) const {
-    multiply<kScaled>(operand.tile, operand.down, sink);
+  template <int GroupChunks, class Sink>
+  INLINE void multiply(ScaledTile<kChunks, GroupChunks>& operand, const Sink& sink) const {
+    const auto factor = [&](int c, int row) {
+      return down_ * operand.down_of((first_chunk() + c) / GroupChunks, row % kRows);
+    };
+    constexpr int kRun = kParts == 2 ? 1 : kScaled ? lesser(GroupChunks, kWarpChunks) : kWarpChunks;
+    multiply<kRun>(operand.tile, factor, sink);
   }
 
  private:
-  static INLINE int pair_of(int warp, int index) {
-    return warp / DepthWarps + index * kOutputWarps;
-  }
-  static INLINE int chunk_of(int warp, int index) {
-    return warp % DepthWarps * kWarpChunks + index;
+  // Pairs that are multiplied together. A lone pair is split in two chains instead, since it takes
+  // four tiles in flight to hide a tensor core's latency.
+  static constexpr int kTogether = kTiles == 1 && kPairs > 1 && kParts == 1 ? 2 : 1;
+  static constexpr bool kTwoChains = kTiles * kTogether == 1 && kParts == 1;
+
+  INLINE int pair_of(int index) const { return warp_ / DepthWarps + index * kOutputWarps; }
+  INLINE int first_chunk() const { return warp_ % DepthWarps * kWarpChunks; }
+  INLINE bool has_pair(int index) const {
+    return index < kAllPairs / kOutputWarps || (index < kPairs && pair_of(index) < kAllPairs);
   }
 
-  // Adds one part of a patch times one part of a chunk, a tensor-core step to each of the sums.
-  static INLINE void add(PairSums& first, PairSums& second, const Words* a, const Words& b) {
-    UNROLL for (int m = 0; m < 2; ++m) mma(first.tile[m], a[2 * m], b[0], b[1]);
-    UNROLL for (int m = 0; m < 2; ++m) mma(second.tile[m], a[2 * m + 1], b[2], b[3]);
+  // Of a lane's weights: their peak, and every bit that they have as operands.
+  struct Extent {
+    float peak;
+    u32 bits;
+  };
+
+  // Changes nothing, but later loads cannot start before these weights are converted. Unchecked,
+  // the compiler starts more of them than it has registers for.
+  INLINE void wait_for(const Extent& extent) {
+    warp_ = shuffle(warp_, extent.bits % kWarp) % Warps;
   }
 
-  template <bool ByChunk, class Sink>
-  INLINE void multiply(const Operand& operand, const Pack<float, 2> (*down)[kChunks][4],
-                       const Sink& sink) const {
-    // Tensor cores truncate their sums, so true float32 adds its chunks outside them too.
-    constexpr bool kAddOutside = ByChunk || kParts == 2;
-    const int warp = warp_index(), lane = lane_index();
-    UNROLL for (int p = 0; p < kPairs; ++p) {
-      const int pair = pair_of(warp, p);
-      if (kAllPairs % kOutputWarps != 0 && p == kPairs - 1 && pair >= kAllPairs) break;
-      // `extra` is the low parts' sum, or else a second chain that hides a lone tile's latency.
-      PairSums sums[kTiles] = {}, extra[kTiles] = {};
-      UNROLL for (int c = 0; c < kWarpChunks; ++c) {
-        const int patch = p * kWarpChunks + c, chunk = chunk_of(warp, c);
+  template <class Source>
+  INLINE Extent load(const Source& source, float up) {
+    Extent extent{};
+    if (Held < kPatches) wait_for(extent);
+    UNROLL_BY_4 for (int patch = Held; patch < kPatches; ++patch) {
+      load_patch(source, patch, up, extent, overflow_ + (patch - Held) * kFragments * kWarp, kWarp);
+    }
+    UNROLL for (int patch = 0; patch < Held; ++patch) {
+      const int left = Held - patch;  // their registers hold what is in flight
+      if (patch == 0 || (left & (left - 1)) == 0) wait_for(extent);
+      load_patch(source, patch, up, extent, held_ + patch * kFragments, 1);
+    }
+    return extent;
+  }
+
+  // Lane (g, q) has outputs 4g .. 4g + 3, at the depths of the operand's words that it reads.
+  template <class Source>
+  INLINE void load_patch(const Source& source, int patch, float up, Extent& extent, Words* to,
+                         int stride) const {
+    const int output = pair_of(patch / kWarpChunks) * kPairOutputs + lane_index() / 4 * 4;
+    const int k = (first_chunk() + patch % kWarpChunks) * kChunkDepth;
+    UNROLL for (int step = 0; step < 2; ++step) {
+      const Square square =
+          source(output, k + lane_index() % 4 * kWordDepth + step * (kParts == 2 ? 16 : 4));
+      UNROLL for (int tile = 0; tile < 2; ++tile) {
+        Words words[kParts];
+        UNROLL for (int word = 0; word < 4; ++word) {
+          const Quad& values = square.outputs[2 * tile + word % 2];
+          const float first = values[word / 2 * 2], second = values[word / 2 * 2 + 1];
+          extent.peak = raise_peak(raise_peak(extent.peak, first), second);
+          const auto parts = split_pair(first * up, second * up);
+          UNROLL for (int part = 0; part < kParts; ++part) {
+            extent.bits |= words[part][word] = parts[part];
+          }
+        }
+        UNROLL for (int part = 0; part < kParts; ++part) {
+          to[((step * kParts + part) * 2 + tile) * stride] = words[part];
+        }
+      }
+    }
+  }
+
+  INLINE Words fragment(int patch, int index) const {
+    return patch < Held ? held_[patch * kFragments + index]
+                        : overflow_[((patch - Held) * kFragments + index) * kWarp];
+  }
+
+  // The lane's word of the warp's quartet number j. The layout repeats every two quartets.
+  INLINE Words operand_word(const Tile<kChunks>& operand, int j, int tile) const {
+    const int word = (first_chunk() * kParts + j % 2) * 4 + lane_index() % 4;
+    return operand.words[place_of<kRows>(word, supplied_row()) + j / 2 * 8 * kRows + tile * 8];
+  }
+
+  // Adds one chunk of a pair. `other` takes the low parts' products, or is the second chain.
+  INLINE void add(PairSums& sums, PairSums& other, const Words (&a)[kFragments],
+                  const Words (&b)[kParts]) const {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int step = i / 2, tile = i % 2;
+      if constexpr (kParts == 1) {
+        mma((kTwoChains && step ? other : sums).tile[tile], a[i], b[0][2 * step],
+            b[0][2 * step + 1]);
+      } else {
+        mma(sums.tile[tile], a[4 * step + tile], b[step][0], b[step][2]);
+        mma(other.tile[tile], a[4 * step + tile], b[step][1], b[step][3]);
+        mma(other.tile[tile], a[4 * step + 2 + tile], b[step][0], b[step][2]);
+      }
+    }
+  }
+
+  struct Sums {
+    PairSums high[kTogether][kTiles], other[kTogether][kTiles];
+  };
+
+  template <int Run>
+  INLINE Sums run_of_chunks(const Tile<kChunks>& operand, int first_pair, int first) const {
+    Sums sums{};
+    UNROLL for (int c = first; c < first + Run; ++c) {
+      Words b[kTiles][kParts];
+      UNROLL for (int i = 0; i < kTiles * kParts; ++i) {
+        b[i / kParts][i % kParts] = operand_word(operand, c * kParts + i % kParts, i / kParts);
+      }
+      UNROLL for (int p = 0; p < kTogether && first_pair + p < kPairs; ++p) {
         Words a[kFragments];
         UNROLL for (int f = 0; f < kFragments; ++f) {
-          a[f] = patch < Held ? held_[patch * kFragments + f]
-                              : overflow_[((patch - Held) * kFragments + f) * kWarp];
+          a[f] = fragment((first_pair + p) * kWarpChunks + c, f);
         }
-        UNROLL for (int n = 0; n < kTiles; ++n) {
-          const Words b = operand.words[0][n][chunk][lane];
-          if constexpr (!kAddOutside) {
-            add(sums[n], kTiles == 1 ? extra[n] : sums[n], a, b);
-          } else {
-            PairSums high{}, scaled_low{};
-            PairSums& low = ByChunk ? scaled_low : extra[n];
-            add(high, high, a, b);
-            if constexpr (kParts == 2) {
-              add(low, low, a + 4, b);
-              add(low, low, a, operand.words[1][n][chunk][lane]);
-            }
-            const Pack<float, 2> factor =
-                ByChunk ? down[n][chunk][lane % 4] : Pack<float, 2>{{1, 1}};
-            UNROLL for (int i = 0; i < 8; ++i) {
-              sums[n].at(i / 2, i % 2) += high.at(i / 2, i % 2) * factor[i % 2];
-              if (kParts == 2 && ByChunk)
-                extra[n].at(i / 2, i % 2) += low.at(i / 2, i % 2) * factor[i % 2];
-            }
+        UNROLL for (int n = 0; n < kTiles; ++n) add(sums.high[p][n], sums.other[p][n], a, b[n]);
+      }
+    }
+    return sums;
+  }
+
+  // Runs of chunks are summed in the tensor cores, and then scaled by factor(chunk, row).
+  template <int Run, class Factor, class Sink>
+  INLINE void multiply(const Tile<kChunks>& operand, const Factor& factor, const Sink& sink) const {
+    static_assert(kWarpChunks % Run == 0);
+    constexpr int kQuads = kTogether * kTiles * kLaneRows;
+    UNROLL for (int first_pair = 0; first_pair < kPairs; first_pair += kTogether) {
+      if (!has_pair(first_pair)) break;
+      Quad totals[kQuads], lows[kQuads];
+      UNROLL for (int c = 0; c < kWarpChunks; c += Run) {
+        Sums sums = run_of_chunks<Run>(operand, first_pair, c);
+        UNROLL for (int q = 0; q < kQuads; ++q) {
+          const int p = q / (kTiles * kLaneRows), n = q / kLaneRows % kTiles, i = q % kLaneRows;
+          const float down = kScaled ? factor(c, result_row(n, i)) : 1;
+          UNROLL for (int output = 0; output < 4; ++output) {
+            const float high = sums.high[p][n].at(output, i),
+                        other = sums.other[p][n].at(output, i);
+            const float sum = kTwoChains ? high + other : high;
+            totals[q][output] = c ? totals[q][output] + sum * down : sum * down;
+            if (kParts == 2) lows[q][output] = c ? lows[q][output] + other * down : other * down;
           }
         }
       }
-      UNROLL for (int i = 0; i < 2 * kTiles; ++i) {
-        Pack<float, 4> outputs;
-        UNROLL for (int output = 0; output < 4; ++output) {
-          float sum = sums[i / 2].at(output, i % 2);
-          const float more = extra[i / 2].at(output, i % 2);
-          // The low part of an infinity is NaN, which must not hide it.
-          if (kParts == 2 && magnitude(sum) <= 0x1.fffffep127f) sum += more / kLowPartScale;
-          if (!kAddOutside && kTiles == 1) sum += more;
-          outputs[output] = kScaled ? sum * scale_down_ : sum;
+      UNROLL for (int q = 0; q < kQuads; ++q) {
+        const int index = first_pair + q / (kTiles * kLaneRows);
+        const int row = result_row(q / kLaneRows % kTiles, q % kLaneRows);
+        // The low part of an infinity is NaN, which must not hide it.
+        UNROLL for (int output = 0; kParts == 2 && output < 4; ++output) {
+          if (is_finite(totals[q][output])) totals[q][output] += lows[q][output] / kLowPartScale;
         }
-        sink(warp % DepthWarps, i / 2 * 8 + lane % 4 * 2 + i % 2,
-             pair * kPairOutputs + lane / 4 * 4, outputs);
+        if (!has_pair(index) || (kRows < 4 && row >= kRows)) continue;
+        sink(warp_ % DepthWarps, row, pair_of(index) * kPairOutputs + lane_index() / 4 * 4,
+             totals[q]);
       }
     }
   }
 
   Words held_[Held ? Held * kFragments : 1];
-  const float scale_down_;
+  int warp_;
   Words* const overflow_;
+  float down_;
 };
 
-// The packed weights hold `Words` for each warp of each block, and then their scales.
-INLINE i64 packed_warp(const Member& me) { return me.rank * kWarps + warp_index(); }
-
-template <int WarpWords>
-INLINE float* packed_scales(const void* fragments) {
-  return reinterpret_cast<float*>((Words*)fragments + kBlocks * kWarps * WarpWords);
+// Four consecutive columns of the row that feeds one gate of a block's unit, in a weight that has
+// Size columns. `block` is negative where a gate has no such row.
+template <int Size>
+INLINE Quad weight_quad(const Array& weight, const Team& team, int block, int unit, int column) {
+  const int layer_unit = team.rank * kUnits + unit;
+  assume(layer_unit >= 0 && column >= 0);
+  Fetched<Scalar, 4, Size> row{};
+  if (block >= 0 && unit < kUnits && layer_unit < kHidden) {
+    row.fetch(elements(weight) + (block * kHidden + layer_unit) * Size, column);
+  }
+  return {{row[0], row[1], row[2], row[3]}};
 }
 
-// The same place, from a block of the packing kernel.
-struct PackPlace {
-  int block, warp = block % kWarps, rank = block / kWarps;
-
-  // A block's row of a [4 * hidden, Width] matrix, or zero outside it.
-  template <int Width>
-  INLINE float weight(const Array& matrix, int gate, int local_unit, int column) const {
-    const int unit = rank * kUnits + local_unit;
-    if (gate >= kGates || local_unit >= kUnits || unit >= kHidden || column >= Width) return 0;
-    return widen(*in_global(elements(matrix) + i64(gate * kHidden + unit) * Width + column));
-  }
-};
+// A source for a forward product, whose outputs are the CellQuads of the gates.
+template <int Size, class Block>
+INLINE auto gate_weights(const Array& weight, const Team& team, const Block& block_of) {
+  return [&weight, &team, block_of](int output, int k) {
+    const int unit = output < kGates * kUnits ? CellQuads::unit_at(output / kGates) : kUnits;
+    Square square;
+    UNROLL for (int gate = 0; gate < kGates; ++gate) {
+      square.outputs[gate] = weight_quad<Size>(weight, team, block_of(gate), unit, k);
+    }
+    return square;
+  };
+}
 
 }  // namespace lstm::cuda

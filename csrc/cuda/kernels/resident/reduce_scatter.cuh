@@ -1,7 +1,6 @@
 // The backward exchange: each block has a partial dh for every unit, and needs its own units' sum.
 #pragma once
 
-#include "cuda/kernels/resident/operand.cuh"
 #include "cuda/kernels/resident/transport.cuh"
 
 namespace lstm::cuda {
@@ -10,63 +9,54 @@ namespace lstm::cuda {
 template <int DepthWarps>
 class ReduceScatter {
   static_assert(DepthWarps == 1 || kExchange == Exchange::kBlock);
-  using Quad = Pack<float, 4>;
   static constexpr int kRowQuads = kUnits / 4, kQuads = kRows * kRowQuads;
-  // In a grid the threads first add up the senders in a few slices.
-  static constexpr int kSlices = kThreads / kQuads < kBlocks ? kThreads / kQuads : kBlocks;
+  // In a grid the workers first add up the senders in a few slices.
+  static constexpr int kSlices = lesser(lesser(kWorkers / kQuads, kBlocks), 16);
   static constexpr int kTerms = kExchange == Exchange::kGrid ? kSlices : kBlocks * DepthWarps;
-  using Inbox = Quad[kTerms][kRows][kRowQuads + 1];
 
  public:
   struct Shared {
-    Inbox inboxes[kExchange == Exchange::kCluster ? kSlots : 1];
+    Quad inboxes[kSharedSlots][kTerms][kQuads];
     Mailbox<kBlocks * kQuads * sizeof(Quad)> mailbox;
   };
 
-  INLINE ReduceScatter(const Launch& launch, Shared& shared) : shared_(shared), wire_(launch) {
-    if constexpr (kExchange == Exchange::kCluster) shared.mailbox.open();
+  INLINE ReduceScatter(const Team& team, Shared& shared)
+      : team_(team), shared_(shared), wire_(team.launch) {
+    shared.mailbox.open();
   }
 
-  INLINE void send(Turn turn, const Member& me, int slice, int row, int unit,
-                   const Quad& dh) const {
+  INLINE void send(int step, int slice, int row, int unit, const Quad& dh) const {
     if (kPaddedHidden % kPairOutputs != 0 && unit >= kPaddedHidden) return;
-    const int owner = unit / kUnits, quad = unit % kUnits / 4;
+    const int owner = u32(unit) / kUnits, at = place(row, u32(unit) % kUnits);
     if constexpr (kExchange == Exchange::kBlock) {
-      inbox(turn)[slice][row][quad] = dh;
+      inbox(step, slice)[at] = dh;
     } else if constexpr (kExchange == Exchange::kCluster) {
-      shared_.mailbox.send(turn, owner, &inbox(turn)[me.rank][row][quad], reinterpret<Words>(dh));
+      shared_.mailbox.send(step, owner, inbox(step, team_.rank) + at, reinterpret<Words>(dh));
     } else {
-      wire_.send(turn, (owner * kBlocks + me.rank) * kQuads + row * kRowQuads + quad, encode(dh));
+      wire_.send(step, (owner * kBlocks + team_.rank) * kQuads + at, SumFormat::encode(dh, step));
     }
   }
 
-  // Called by every thread, some time before it receives the turn.
-  INLINE void request(Turn turn, const Member& me) {
-    if constexpr (kExchange == Exchange::kGrid) wire_.request(turn, Share{me.rank});
-  }
-
-  // Called by every thread. Outside a cluster this is also a block barrier.
-  INLINE void receive(Turn turn, const Member& me) {
-    if constexpr (kExchange == Exchange::kCluster) return shared_.mailbox.receive(turn);
+  // Called by every worker.
+  INLINE void receive(int step, bool seated) const {
+    if constexpr (kExchange == Exchange::kCluster) {
+      if (seated) shared_.mailbox.receive(step);
+      return;
+    }
     if constexpr (kExchange == Exchange::kGrid) {
-      const Share share{me.rank};
-      Quad sum{};
-      wire_.receive(turn, share, [&](int, const Message& message) {
-        UNROLL for (int i = 0; i < 4; ++i) sum[i] += decode(message, i);
-      });
-      if (share.exists())
-        inbox(turn)[share.slice][share.quad / kRowQuads][share.quad % kRowQuads] = sum;
+      const u32 worker = worker_seat().index;
+      if (worker < kSlices * kQuads) add_up_slice(step, worker);
     }
-    sync_block();
+    sync_workers();
   }
 
-  // The received dh of a thread's own cells.
-  INLINE Values total(Turn turn, const Member& me) const {
-    constexpr int kChains = kTerms * kWidth > 8 && kWidth < 4 ? 4 / kWidth : 1;
+  // The received dh of a worker's own cells.
+  INLINE Values total(int step, const WorkerSeat& seat) const {
+    constexpr int kChains = lesser(kTerms, 4 / kWidth);
     Values sums[kChains];
     UNROLL for (int term = 0; term < kTerms; ++term) {
-      const Values part = reinterpret_cast<const Values*>(
-          inbox(turn)[term][me.local_row()])[me.local_unit() / kWidth];
+      const Quad* const quad = inbox(step, term) + place(seat.row(), seat.unit());
+      const Values part = reinterpret_cast<const Values*>(quad)[seat.unit() % 4 / kWidth];
       sums[term % kChains] = term < kChains ? part : sums[term % kChains] + part;
     }
     UNROLL for (int chain = 1; chain < kChains; ++chain) sums[0] = sums[0] + sums[chain];
@@ -74,40 +64,34 @@ class ReduceScatter {
   }
 
  private:
-  // The messages on the wire that a thread adds up.
-  struct Share {
-    int rank, slice = thread_index() / kQuads, quad = thread_index() % kQuads;
+  // The rows that a product's lanes hold at one time lie together, so that they send whole lines.
+  static INLINE int place(u32 row, u32 unit) {
+    if (kRows < 8) return place_of<kRows>(unit / 4, row);
+    return (row / 8 * 2 + row % 2) * 4 * kRowQuads +
+           place_of<4>(unit / 4, (row % 8 / 2) ^ (row % 2 * 2));
+  }
 
-    INLINE bool exists() const { return kSlices * kQuads == kThreads || slice < kSlices; }
-    INLINE int operator()(int i) const {
-      const int sender = i * kSlices + slice, index = (rank * kBlocks + sender) * kQuads + quad;
+  INLINE Quad* inbox(int step, int term) const {
+    return shared_.inboxes[shared_slot_of(step)][term];
+  }
+
+  INLINE void add_up_slice(int step, u32 worker) const {
+    using Message = SumFormat::Message;
+    const auto index_of = [&](int i) {
+      const int from_all = i * kSlices * kQuads + worker;
+      const int index = team_.rank * kBlocks * kQuads + from_all;
       assume(index >= 0);
-      return exists() && (kBlocks % kSlices == 0 || sender < kBlocks) ? index : -1;
-    }
-  };
-
-  // Partial sums cross a grid in the tensors' own type.
-  using Message = Pack<u64, kSixteenBit ? 1 : 2>;
-
-  template <class M = Message>
-  static INLINE M encode(const Quad& dh) {
-    if constexpr (sizeof(M) == sizeof(Quad)) {
-      return reinterpret<M>(dh);
-    } else {
-      return {{narrow_pair(spare_last_bit(dh[0]), dh[1]) | u64(narrow_pair(dh[2], dh[3])) << 32}};
-    }
-  }
-  static INLINE float decode(const Message& message, int i) {
-    return kSixteenBit ? widen(u16(message[0] >> 16 * i))
-                       : float_of(message[i / 2] >> 32 * (i % 2));
+      return kBlocks % kSlices == 0 || from_all < kBlocks * kQuads ? index : -1;
+    };
+    Quad sum{};
+    wire_.template receive<Message, ceil_div(kBlocks, kSlices)>(
+        step, index_of, [&](int, const Message& message) { SumFormat::add(sum, message); });
+    inbox(step, worker / kQuads)[worker % kQuads] = sum;
   }
 
-  INLINE Inbox& inbox(Turn turn) const {
-    return shared_.inboxes[kExchange == Exchange::kCluster ? slot_of(turn) : 0];
-  }
-
+  const Team& team_;
   Shared& shared_;
-  Wire<Message, i64(kBlocks) * kBlocks * kQuads, (kBlocks + kSlices - 1) / kSlices> wire_;
+  const Wire<SumFormat, kBlocks * kBlocks * kQuads> wire_;
 };
 
 }  // namespace lstm::cuda

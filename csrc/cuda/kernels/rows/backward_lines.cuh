@@ -52,11 +52,11 @@ class BackwardLines {
         state_{walk, unit},
         reader_(walk, lead),
         cuts_(walk, 0),
-        gates_(work_.z, launch.z_stride, walk, unit),
-        gate_gradients_(work_.dz, launch.z_stride, walk, unit),
-        cells_(d_.cells, kHidden, walk, unit),
-        dy_(work_.dh, launch.dh_strides, walk, unit),
-        dc_(kStates ? d_.dc_steps : Array{}, launch.h_stride, walk, unit),
+        gates_(required(work_.z), launch.z_stride, walk, unit),
+        gate_gradients_(required(work_.dz), launch.z_stride, walk, unit),
+        cells_(required(d_.cells), kHidden, walk, unit),
+        dy_(optional(work_.dh, launch.dh_strides)),
+        dc_(optional(d_.dc_steps, {walk.sequence.batch * launch.h_stride, launch.h_stride})),
         rebuilt_(rebuilt(), rebuilt_stride(), walk, unit),
         mask_(state_.mask(d_, launch.layer.keep_scale)) {}
 
@@ -66,7 +66,7 @@ class BackwardLines {
     hop_ = move.hop;
     gates_.fetch(loaded_.z, move);
     cells_.fetch(loaded_.c, move);
-    dy_.fetch(loaded_.dy, move);
+    if (!kProjects) dy_.fetch(loaded_.dy, move);
     if (kStates) dc_.fetch(loaded_.dc, move);
     cuts_.fetch(walk_, step);
   }
@@ -80,8 +80,8 @@ class BackwardLines {
     UNROLL for (int v = 0; v < Width; ++v) {
       UNROLL for (int gate = 0; gate < kGates; ++gate) z[v][gate] = loaded_.z[gate][v];
       entering[v] = loaded_.c[0][v];
-      given.dy[v] = loaded_.dy[0][v];
-      given.dc[v] = loaded_.dc[0][v];
+      given.dy[v] = has_dy_ ? loaded_.dy[0][v] : 0;
+      given.dc[v] = has_dc_ ? loaded_.dc[0][v] : 0;
     }
     fetch_next ? fetch(step + 1) : void(loaded_ = {});  // which frees its registers
     UNROLL for (int v = 0; v < Width; ++v) {
@@ -113,6 +113,13 @@ class BackwardLines {
  private:
   static constexpr bool kFeeds = kFillsFed && !kProjected;
 
+  // In place of a null matrix this reads a line of another. A load with a condition of its own
+  // would be issued late.
+  INLINE Columns<Width> optional(const Array& matrix, const Strides& strides) const {
+    const Array read = matrix ? matrix : d_.cells;
+    return {required(read), matrix ? strides : Strides{}, walk_, state_.unit};
+  }
+
   // Where h goes, once rebuilt from the gates.
   INLINE Array rebuilt() const { return kProjected ? work_.h : kFeeds ? work_.fed : Array{}; }
   INLINE i64 rebuilt_stride() const { return kProjected ? launch_.h_stride : launch_.fed_stride; }
@@ -141,6 +148,7 @@ class BackwardLines {
   Columns<Width, kGates> gates_, gate_gradients_;
   Columns<Width> cells_, dy_, dc_, rebuilt_;
   const Values mask_;
+  const bool has_dy_{!kProjects && work_.dh}, has_dc_{kStates && d_.dc_steps};
   struct {
     typename Columns<Width, kGates>::Line z;
     typename Columns<Width>::Line c, dy, dc;

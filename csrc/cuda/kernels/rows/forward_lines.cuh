@@ -26,14 +26,14 @@ class ForwardLines {
         state_{walk, unit},
         reader_(walk, lead),
         cuts_(walk, 1),
-        products_(work_.z, launch.z_stride, walk, unit),
+        products_(kFusedInput ? work_.z : required(work_.z), launch.z_stride, walk, unit),
         gates_(d_.gates, launch.z_stride, walk, unit),
         cells_(d_.cells, kHidden, walk, unit),
-        h_(work_.h, launch.h_stride, walk, unit),
+        h_(kProjects ? Array{} : required(work_.h), launch.h_stride, walk, unit),
         c_(kStates ? d_.c_steps : Array{}, launch.h_stride, walk, unit) {
     fetch(0);
     if (!kRagged) return;
-    last_h_ = state_.read_from(d_.h0);
+    if (!kProjects) last_h_ = state_.read_from(d_.h0);
     last_c_ = state_.read_from(d_.c0);
   }
 
@@ -65,7 +65,7 @@ class ForwardLines {
   }
 
   INLINE void finish() const {
-    state_.write_to(d_.h_n, last_h_);
+    if (!kProjects) state_.write_to(d_.h_n, last_h_);
     state_.write_to(d_.c_n, last_c_);
     const Walk padding = walk_.padding(work_.span);
     Columns<Width>::zero(work_.h, launch_.h_stride, padding, state_.unit);

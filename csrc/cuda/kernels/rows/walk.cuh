@@ -76,8 +76,9 @@ class Hops {
 class Reader {
  public:
   struct Move {
-    int hop, lead;  // in lines if packed, and otherwise `lead` is in steps
-    bool runs, lead_runs;
+    int hop;
+    int lead;  // in lines if packed, and otherwise in steps; zero near the row's end
+    bool runs;
   };
 
   INLINE Reader(const Walk& walk, int lead) : lead_(lead), near_(walk, 0), far_(walk, lead) {}
@@ -85,13 +86,20 @@ class Reader {
   INLINE Move to(const Walk& walk, int step) {
     const int hop = near_.to(walk, step);
     far_.to(walk, step + lead_);
-    return {hop, kPacked ? far_.since(near_) : lead_, walk.runs(step), walk.runs(step + lead_)};
+    const int lead = kPacked ? far_.since(near_) : lead_;
+    return {hop, walk.runs(step + lead_) ? lead : 0, walk.runs(step)};
   }
 
  private:
   const int lead_;
   Hops near_, far_;
 };
+
+// Spares each step the test for a matrix that is always given.
+INLINE const Array& required(const Array& matrix) {
+  assume(bool(matrix));
+  return matrix;
+}
 
 // Parts runs of Width columns of a matrix, at a running address that starts just before step 0.
 // Either a line has Parts blocks of Size, with a run in each, or it has Size columns in all and the
@@ -105,25 +113,25 @@ class Columns {
   INLINE Columns(const Array& matrix, const Strides& strides, const Walk& walk, int column)
       : present_(matrix),
         column_(column),
-        pitch_(kPacked ? strides.row : walk.pace * strides.step) {
+        pitch_((kPacked ? strides.row : walk.pace * strides.step) * i64(sizeof(Scalar))) {
     const i64 start = walk.sequence.element(strides, walk.first, walk.track.row);
-    at_ = in_register(elements(matrix) + (start + column - (kPacked ? 0 : pitch_)));
+    at_ = reinterpret_cast<char*>(elements(matrix) + (start + column)) - (kPacked ? 0 : pitch_);
   }
   INLINE Columns(const Array& matrix, i64 stride, const Walk& walk, int column)
       : Columns(matrix, Strides{walk.sequence.batch * stride, stride}, walk, column) {}
 
   INLINE explicit operator bool() const { return present_; }
-  INLINE void move(int hop) { at_ += kPacked ? hop * pitch_ : pitch_; }
+  INLINE void move(int hop) { at_ = in_register(at_ + (kPacked ? hop * pitch_ : pitch_)); }
 
   // Moves on and starts to load the first `parts`. Past the row's end `to` stays as it is.
   INLINE void fetch(Line& to, const Reader::Move& step, int parts = Parts) {
     move(step.hop);
-    const Scalar* const ahead = at_ + step.lead * pitch_;
+    if (!step.runs || !has(0)) return;
     UNROLL for (int part = 0; part < parts; ++part) {
-      if (has(part) && step.runs) to[part].fetch(start(part) - within(part), within(part));
+      if (has(part)) to[part].fetch(start(part) - within(part), within(part));
     }
     UNROLL for (int part = 0; part < parts; ++part) {
-      if (has(part) && step.lead_runs) prefetch_to_l2(ahead + part * (Spacing ? Spacing : Size));
+      if (has(part)) prefetch_to_l2(start(part, step.lead));
     }
   }
   INLINE void store(const Values* parts) const {
@@ -142,7 +150,9 @@ class Columns {
   }
 
  private:
-  INLINE Scalar* start(int part) const { return at_ + part * (Spacing ? Spacing : Size); }
+  INLINE Scalar* start(int part, int lead = 0) const {
+    return reinterpret_cast<Scalar*>(at_ + lead * pitch_) + part * (Spacing ? Spacing : Size);
+  }
   INLINE bool has(int part) const { return present_ && column(part) < Size; }
   // The column matters only if a block may end among the Width.
   INLINE int within(int part) const { return Size % Width ? column(part) : 0; }
@@ -150,8 +160,8 @@ class Columns {
 
   bool present_;
   int column_;
-  i64 pitch_;
-  Scalar* at_;
+  i64 pitch_;  // in bytes, for a line if packed and otherwise for a step
+  char* at_;
 };
 
 // Track::cut for each step in turn, as a load that nothing waits for until the answer is wanted.
@@ -185,8 +195,8 @@ class Cuts {
   u32 mark_ = 0;
 };
 
-// Width consecutive units of one row, in the [batch, hidden] states of one direction.
-template <int Width>
+// Width consecutive units of one row, in the [batch, Size] states of one direction.
+template <int Width, int Size = kHidden>
 struct StatePlace {
   using Values = Pack<float, Width>;
   const Walk& walk;
@@ -202,8 +212,8 @@ struct StatePlace {
   }
   // With dropout's zeros, but not its factor.
   INLINE Values fed_h0(const Direction& d) const {
-    Fetched<Scalar, Width, kHidden> h0;
-    h0.fetch(elements(d.h0) + walk.sequence.origin(walk.track.row) * kHidden, unit);
+    Fetched<Scalar, Width, Size> h0;
+    h0.fetch(elements(d.h0) + walk.sequence.origin(walk.track.row) * Size, unit);
     Values values = mask(d, 1);
     UNROLL for (int v = 0; v < Width; ++v) values[v] *= h0[v];
     return values;
@@ -220,9 +230,9 @@ struct StatePlace {
   template <class Visit>
   INLINE void for_each(const Visit& visit) const {
     if (!walk.exists()) return;
-    const i64 first = walk.sequence.origin(walk.track.row) * kHidden + unit;
+    const i64 first = walk.sequence.origin(walk.track.row) * Size + unit;
     UNROLL for (int v = 0; v < Width; ++v) {
-      if (unit + v < kHidden) visit(v, first + v);
+      if (unit + v < Size) visit(v, first + v);
     }
   }
 };

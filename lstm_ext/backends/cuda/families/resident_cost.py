@@ -1,0 +1,107 @@
+"""A resident plan's time for a step, as a sum of counts of its work with fitted weights.
+
+`python -m benchmarks.fit` makes the weights from a table of timings.
+"""
+
+from collections.abc import Mapping
+from math import inf
+from typing import Any
+
+from lstm_ext.backends.cuda import cost
+from lstm_ext.backends.cuda.families.resident_sizes import Arrangement, Split
+from lstm_ext.backends.cuda.families.resident_weights import BACKWARD, FORWARD
+from lstm_ext.backends.cuda.plan import Gpu, ceil_div
+
+# Microseconds a step that no table has yet. The first is a launch, spread over a usual sequence.
+_INPUT_LAUNCH, _STAGING_INPUT = 0.1, 0.05
+_MOST_ROWS = 1 << 27  # packed kernels count the lines of a few steps in 32 bits
+
+
+def _product_counts(plan: Arrangement, gpu: Gpu, split: Split, held: int) -> dict[str, float]:
+    products = split.patches * plan.tiles * (3 if plan.problem.exact else 1) * split.warps
+    return {
+        "products": products * cost.rates(gpu).mma_cycles / 6,
+        "shared_patches": (split.patches - held) * split.warps * plan.parts,
+    }
+
+
+def step_counts(plan: Arrangement, gpu: Gpu) -> dict[str, float]:
+    """What one block does in a step. Warps that share a scheduler do it in turn."""
+    split, helped = plan.recurrent, bool(plan.helper_width)
+    cluster, grid = plan.family == "cluster", plan.family == "grid"
+    seated = ceil_div(plan.rows * plan.units, 128 * plan.width)  # warps on a scheduler
+    kilobytes = plan.message_bytes / 1024
+    terms = plan.terms if plan.problem.backward else plan.depth_warps
+    return {
+        "block": plan.family == "block",
+        "cluster": cluster,
+        "grid": grid,
+        "warps": plan.warps,
+        **_product_counts(plan, gpu, split, plan.held),
+        "results": split.pairs * split.warps * plan.tiles,
+        "scaled_patches": split.patches * split.warps * plan.tiles * plan.scaled,
+        "cells": seated * plan.width,
+        "partial_sums": seated * terms,
+        "own_lines": seated * (not helped),
+        "own_line_cells": seated * plan.width * (not helped),
+        "helpers_cells": plan.helper_width,
+        "helpers_in_grid": helped * grid,
+        "padding": plan.blocks * plan.units != plan.problem.hidden,
+        "cluster_peers": cluster * plan.blocks,
+        "cluster_kilobytes": cluster * kilobytes,
+        "grid_peers": grid * plan.blocks,
+        "grid_kilobytes": grid * kilobytes,
+        # A thread polls for up to 128 bytes at a time.
+        "grid_later_rounds": grid * (ceil_div(plan.message_bytes, 128 * 32 * plan.warps) - 1),
+    }
+
+
+def sharing_counts(plan: Arrangement, gpu: Gpu) -> dict[str, float]:
+    """What a second block on a multiprocessor adds: the work that it cannot hide in a wait."""
+    counts = step_counts(plan, gpu)
+    return {f"sharing_{name}": counts[name] for name in ("products", "cells", "cluster_kilobytes")}
+
+
+def batch_counts(plan: Arrangement, gpu: Gpu, batch: int) -> tuple[int, int, float, float]:
+    """Waves; further blocks in them; grids' megabytes in L2; microseconds of memory traffic."""
+    problem = plan.problem
+    teams = problem.directions * ceil_div(batch, plan.rows)
+    depth = ceil_div(teams, plan.teams_at_once(gpu))
+    waves = ceil_div(depth, plan.blocks_at_once)
+    traffic = batch * problem.directions * cost.traffic_cycles(problem, gpu, plan.fuses_input)
+    wire = teams * plan.blocks * plan.message_bytes * (plan.family == "grid") / 2**20
+    return waves, depth - waves, wire, traffic / cost.CYCLES_PER_MICROSECOND
+
+
+def weighted(weights: Mapping[str, Any], counts: Mapping[str, Any]) -> Any:
+    return sum(weights[name] * count for name, count in counts.items())
+
+
+def microseconds(weights: Mapping[str, Any], step: Any, sharing: Any, batch: Any) -> Any:
+    """Of numbers, or of tensors while fitting. The chip's work and memory's overlap in part."""
+    waves, sharers, wire, traffic = batch
+    chip = waves * step + sharers * sharing + wire * weights["wire_megabytes"]
+    return (chip**3 + (traffic * weights["traffic"]) ** 3) ** (1 / 3)
+
+
+class Model:
+    """A plan's Cost."""
+
+    def __init__(self, plan: Arrangement, gpu: Gpu) -> None:
+        self._plan, self._gpu = plan, gpu
+        self._weights = weights = BACKWARD if plan.problem.backward else FORWARD
+        self.step = weighted(weights, step_counts(plan, gpu))
+        self._sharing = weighted(weights, sharing_counts(plan, gpu))
+        if plan.fuses_input:
+            fused = weighted(weights, _product_counts(plan, gpu, plan.inputs, plan.input_held))
+            self.step += fused + _STAGING_INPUT
+            self._sharing += fused
+        cycles = cost.input_product_cycles(plan.problem, gpu, plan.fuses_input)
+        self._input_row = plan.problem.directions * cycles / cost.CYCLES_PER_MICROSECOND
+
+    def __call__(self, batch: int) -> float:
+        if batch > _MOST_ROWS:
+            return inf
+        counts = batch_counts(self._plan, self._gpu, batch)
+        kernel: float = microseconds(self._weights, self.step, self._sharing, counts)
+        return kernel + batch * self._input_row + _INPUT_LAUNCH * (self._input_row > 0)
