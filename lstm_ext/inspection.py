@@ -12,7 +12,7 @@ from lstm_ext.backends.cuda import backend as cuda
 from lstm_ext.backends.passes import backend_for
 from lstm_ext.core import checks
 from lstm_ext.core.call import Call, Engine, Outputs, Rows
-from lstm_ext.core.config import Config, directions, group_weights
+from lstm_ext.core.config import Config, group_weights
 from lstm_ext.engines import eager, fallback, layouts, routing, stack
 from lstm_ext.engines.layers import layer_by_layer
 from lstm_ext.engines.rows import rows_of
@@ -40,8 +40,14 @@ def _visit_layers(
     layer_by_layer(lambda *arguments: visit(route, *arguments), call, rows, x, h0, c0, weights)
 
 
-def record_states(config: Config, *arguments: Any) -> list[Tensor]:
+def record_states(
+    config: Config, weights: list[Tensor], input: Any, hx: Any, lengths: Any, resets: Any
+) -> list[Tensor]:
     """h and, unless this is a GRU, c: each of shape (layers * directions, T, B, size)."""
+    arguments = weights, input, hx, lengths, resets
+    if lengths is None and _is_one_step(config, input):  # whose states are the last ones
+        last = stack.run(config, *arguments)[1]
+        return [state.unsqueeze(1) for state in ([last] if config.is_gru else last)]
     layers: list[list[Tensor]] = []
 
     def visit(route: routing.Route, call: Call, rows: Rows, *inputs: Any) -> Outputs:
@@ -58,11 +64,18 @@ def record_states(config: Config, *arguments: Any) -> list[Tensor]:
     return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*layers, strict=True)]
 
 
+def _is_one_step(config: Config, input: Any) -> bool:
+    if not isinstance(input, Tensor) or input.is_nested or input.dim() not in (2, 3):
+        return False
+    return input.shape[int(config.batch_first and input.dim() == 3)] == 1
+
+
 def _by_direction(call: Call, rows: Rows, values: Tensor) -> Tensor:
-    sides = directions(call.config)
-    padded = layouts.to_padded(call, rows, values)
-    split = padded.unflatten(2, (sides, values.shape[-1] // sides)).permute(2, 0, 1, 3)
-    return split if call.batched else split.squeeze(2)
+    if call.packed or call.batch_first:
+        values = layouts.to_padded(call, rows, values)
+    if not call.config.bidirectional:
+        return values.unsqueeze(0)
+    return values.unflatten(-1, (2, values.shape[-1] // 2)).movedim(-2, 0)
 
 
 @torch.no_grad()
