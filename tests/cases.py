@@ -17,7 +17,7 @@ MODES = {
     "bfloat16": torch.bfloat16,
     "float64": torch.float64,
 }
-VARIANTS = ["lstm"]
+VARIANTS = ["lstm", "lstm", "lstm", "gru", "gru", "layer_norm", "every_step"]
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,20 @@ def test_dropout_draws_the_masks_that_stock_draws_on_the_cpu(rate, batch_first):
     assert_same(ours.eval(), theirs.eval(), x)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("mode", ["eval", "dropout", "no_grad", "compiled", "reference"])
+def test_a_batch_first_output_has_stocks_strides(real_device, kind, mode):
+    ours, theirs = pair(5, 6, 2, kind=kind, device=real_device, batch_first=True, dropout=0.5)
+    call = {
+        "compiled": torch.compile(ours, fullgraph=True, backend="aot_eager"),
+        "reference": lambda x: torch.func.vjp(lambda x: ours(x)[0], x),
+    }.get(mode, ours)
+    ours.train(mode == "dropout")
+    x = randn(3, 4, 5, device=real_device)
+    with torch.set_grad_enabled(mode != "no_grad"):
+        assert call(x)[0].stride() == theirs(x)[0].stride() == (6, 18, 1)
+
+
 def test_backward_in_eval_mode(device):
     ours, theirs = pair(5, 6, 2, device=device)
     assert_same(ours.eval(), theirs, randn(4, 3, 5, device=device))

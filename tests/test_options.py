@@ -28,6 +28,26 @@ def test_lengths_equal_packing(device, dtype):
     torch.testing.assert_close(found, values_and_gradients(theirs, x, call=through_packing))
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(
+    "form",
+    [
+        torch.Tensor.tolist,
+        torch.Tensor.numpy,
+        lambda t: t.flip(0).numpy()[::-1],
+        lambda t: t.to(torch.uint8),
+        lambda t: t.float()[..., None] if t.dim() == 2 else tuple(t),
+    ],
+)
+def test_lengths_and_resets_as_libraries_hold_them(batch_first, form):
+    lstm, x = FusedLSTM(5, 6, batch_first=batch_first), torch.randn(4, 3, 5)
+    lengths, resets = torch.tensor([2, 3, 0, 1][: 3 + batch_first]), torch.rand(4, 3) < 0.5
+    expected = lstm(x, None, lengths, resets)
+    for _ in "12":  # the second call is a repeated one
+        found = lstm(x, None, form(lengths), form(resets))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_a_row_of_length_zero_keeps_its_state(device):
     lstm = FusedLSTM(5, 6, bidirectional=True, device=device)
     x, hx = torch.full((4, 2, 5), torch.nan, device=device), torch.randn(2, 2, 2, 6, device=device)

@@ -13,8 +13,8 @@ from tests.helpers import loss_of, pair, randn, tensors_in
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
-KINDS = [nn.LSTM]
-CELLS = [nn.LSTMCell]
+KINDS = [nn.LSTM, nn.GRU]
+CELLS = [nn.LSTMCell, nn.GRUCell]
 STACKS = [
     {},
     {"bidirectional": True, "num_layers": 2},
