@@ -15,6 +15,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
 FLAGS = "-std=c++17 -O3 -DNDEBUG -fPIC -fvisibility=hidden -fopenmp -fno-strict-aliasing -Wall"
+KERNEL_FLAGS = "-ffp-contract=fast -fno-math-errno"
 
 # Narrowest first: the linker keeps the first copy of an inline function, which all can run.
 INSTRUCTION_SETS = {"baseline": ""}
@@ -35,7 +36,7 @@ def translation_units() -> dict[str, tuple[Path, str]]:
         if source != kernels
     }
     for name, flags in INSTRUCTION_SETS.items():
-        units[f"{name}.o"] = kernels, f"{flags} -ffp-contract=fast -DINSTRUCTION_SET={name}"
+        units[f"{name}.o"] = kernels, f"{flags} {KERNEL_FLAGS} -DINSTRUCTION_SET={name}"
     return units
 
 

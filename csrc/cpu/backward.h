@@ -61,7 +61,7 @@ class BackwardWorker {
         dh_(lane.group_size, layer.output),
         dc_(lane.group_size, layer.hidden),
         d_unprojected_(layer.projected() ? lane.group_size : 0, layer.hidden),
-        normalizing_(layer.normalized() ? lane.group_size : 0,
+        normalizing_(layer.normalized() ? lane.row_slices() : 0,
                      (2 * kGates + NormalizedRow<Real>::kScratch) * vectors_ * kLanes<Real>),
         feeds_(lane.chunk_size),
         unfed_(lane.group_size) {}
@@ -74,10 +74,12 @@ class BackwardWorker {
         gather_operands(lines);
         lane.for_each_step([&](i64 t, i64 first, i64 rows) {
           if (layer_.projected()) unproject(t, first, rows);
-          lane.for_each(rows, 100 * layer_.hidden,
-                        [&](i64 slot) { differentiate(first + slot, slot); });
+          lane.crew.share_slices(rows, 100 * rows * vectors_, [&](int slice, i64 begin, i64 end) {
+            for (i64 slot = begin; slot < end; ++slot) differentiate(first + slot, slot, slice);
+          });
           carry_dh(t, first, rows);
         });
+        gradients.close_chunk();
         take_input_gradients(lines);
         take_recurrent_gradients(lines);
       });
@@ -96,7 +98,6 @@ class BackwardWorker {
     const i64 row = lane.origin(slot);
     read_row<Real>(dh_[slot], d_.dh_n + row * layer_.output, layer_.output);
     read_row<Real>(dc_[slot], d_.dc_n + row * layer_.hidden, layer_.hidden);
-    gradients.open_slot(slot);
   }
 
   void close_row(i64 slot) {
@@ -105,7 +106,6 @@ class BackwardWorker {
     }
     write_row<Real>(d_.dh0 + lane.origin(slot) * layer_.output, dh_[slot], layer_.output);
     write_row<Real>(d_.dc0 + lane.origin(slot) * layer_.hidden, dc_[slot], layer_.hidden);
-    gradients.close_slot(slot);
   }
 
   // Whether the h that feeds a line comes from a line that is still to be differentiated.
@@ -169,7 +169,7 @@ class BackwardWorker {
                            into_rows(d_unprojected_, vectors_ * kLanes<Real>));
   }
 
-  void differentiate(i64 index, i64 slot) {
+  void differentiate(i64 index, i64 slot, int slice) {
     const GateWeights<Real>& gates = weights_.gates;
     const i64 line = lane.line(index), hidden = layer_.hidden;
     const bool projected = layer_.projected();
@@ -189,18 +189,18 @@ class BackwardWorker {
                                         : feeds_[index] ? fed_[*feeds_[index]]
                                                         : nullptr;
     const Array recurrent_dz = dz_.array(index), input_dz = this->input_dz().array(index);
-    const auto sums = gradients.cell_sums(slot);
+    const auto sums = gradients.cell_sums(slice);
     if (const Array dc_step = d_.dc_steps + line * layer_.directions * hidden) {
       for (i64 v = 0; v < vectors_; ++v) dc[v] += part(dc_step, 0, v);
     }
 
     if (layer_.normalized()) {
-      V* const products = normalizing_[slot];
+      V* const products = normalizing_[slice];
       for (int block = 0; block < gates.slots; ++block) {
         read_row<Real>(products + block * vectors_, saved + block * gate_stride, hidden);
       }
       return NormalizedRow(gates, hidden, products)
-          .backward(entering, dh, dc, sums, gradients.gain_sums(slot),
+          .backward(entering, dh, dc, sums, gradients.gain_sums(slice),
                     products + gates.slots * vectors_, h, input_dz, recurrent_dz);
     }
     with_kind(layer_.kind, [&](auto kind) {
@@ -279,7 +279,8 @@ class BackwardWorker {
   const bool rebuilds_h_;
   const bool shares_dz_;  // whether both products have the same gradient, the recurrent one's dz_
   Matrix<Real> x_, fed_, z_, dz_, own_input_dz_, dh_total_, unprojected_;  // by line of the chunk
-  Matrix<Real> dh_, dc_, d_unprojected_, normalizing_;                     // by slot of the group
+  Matrix<Real> dh_, dc_, d_unprojected_;                                   // by slot of the group
+  Matrix<Real> normalizing_;                                               // by slice of the crew
   std::vector<std::optional<i64>> feeds_;  // by line: the row of fed_ that its h goes to
   std::vector<std::optional<i64>> unfed_;  // by slot: the row of fed_ that awaits its next h
   i64 waiting_ = 0;                        // lines in the margin

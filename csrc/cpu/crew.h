@@ -16,14 +16,22 @@ class Crew {
  public:
   explicit Crew(int size) : size_(size), claimed_(size > 1 ? size : 0) {}
 
+  int size() const { return size_; }
+
   // Calls body(begin, end) on pieces of [0, count). `cost` is the loop's vector instructions.
   template <class Body>
   void share(i64 count, i64 cost, const Body& body) {
-    const auto run = [](const void* erased, i64 begin, i64 end) __attribute__((noinline)) {
-      (*static_cast<const Body*>(erased))(begin, end);
-    };
+    share_slices(count, cost, [&](int, i64 begin, i64 end) { body(begin, end); });
+  }
+
+  // Likewise body(slice, begin, end). The pieces do not depend on which threads take them.
+  template <class Body>
+  void share_slices(i64 count, i64 cost, const Body& body) {
+    const auto run =
+        [](const void* erased, int slice, i64 begin, i64 end)
+            __attribute__((noinline)) { (*static_cast<const Body*>(erased))(slice, begin, end); };
     const int slices = lesser(lesser(size_, count), cost / kLeastSliceCost);
-    if (slices < 2) return run(&body, 0, count);
+    if (slices < 2) return run(&body, 0, 0, count);
     job_.run = run;
     job_.body = &body;
     job_.count = count;
@@ -69,13 +77,14 @@ class Crew {
   void attempt(int slice, u64 number) {
     u64 expected = number - 1;
     if (!claimed_[slice].value.compare_exchange_strong(expected, number)) return;
-    job_.run(job_.body, job_.count * slice / job_.slices, job_.count * (slice + 1) / job_.slices);
+    job_.run(job_.body, slice, job_.count * slice / job_.slices,
+             job_.count * (slice + 1) / job_.slices);
     claimed_[slice].finished.store(number, std::memory_order_release);
   }
 
   struct alignas(kCacheLine) Job {
     std::atomic<u64> number{0};
-    void (*run)(const void*, i64, i64);
+    void (*run)(const void*, int, i64, i64);
     const void* body;
     i64 count;
     int slices;

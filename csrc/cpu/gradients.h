@@ -53,18 +53,21 @@ class LaneGradients {
   LaneGradients(const Lane& lane, bool first_lane)
       : LaneGradients(lane, lane.layer, lane.direction.gradients, first_lane) {}
 
-  // Gradients that are plain sums are kept for each slot first, since a crew shares the slots.
-  V (*cell_sums(i64 slot) const)[kSums] { return reinterpret_cast<V(*)[kSums]>(by_slot_[slot]); }
-  Gains<Real>* gain_sums(i64 slot) const {
-    return reinterpret_cast<Gains<Real>*>(by_slot_[slot] + kSums * vectors_);
+  // Gradients that are plain sums are kept for each slice of the crew, for one chunk at a time.
+  V (*cell_sums(int slice) const)[kSums] { return reinterpret_cast<V(*)[kSums]>(by_slice_[slice]); }
+  Gains<Real>* gain_sums(int slice) const {
+    return reinterpret_cast<Gains<Real>*>(by_slice_[slice] + kSums * vectors_);
   }
-  void open_slot(i64 slot) const { by_slot_.zero(slot); }
-  void close_slot(i64 slot) const {
-    const V* const gains = reinterpret_cast<V*>(gain_sums(slot));
-    for (i64 v = 0; v < vectors_; ++v) {
-      for (int sum = 0; sum < kSums; ++sum) sums[sum][v] += cell_sums(slot)[v][sum];
-      for (int sum = 0; sum < gain_count_; ++sum)
-        sums[kSums + sum][v] += gains[v * gain_count_ + sum];
+  void close_chunk() const {
+    for (int slice = 0; slice < slices_; ++slice) {
+      const V* const gains = reinterpret_cast<V*>(gain_sums(slice));
+      for (i64 v = 0; v < vectors_; ++v) {
+        for (int sum = 0; sum < kSums; ++sum) sums[sum][v] += cell_sums(slice)[v][sum];
+        for (int sum = 0; sum < gain_count_; ++sum) {
+          sums[kSums + sum][v] += gains[v * gain_count_ + sum];
+        }
+      }
+      by_slice_.zero(slice);
     }
   }
 
@@ -74,8 +77,8 @@ class LaneGradients {
 
  private:
   const i64 vectors_;
-  const int gain_count_;
-  Matrix<Real> by_slot_;
+  const int slices_, gain_count_;
+  Matrix<Real> by_slice_;
 
  public:
   PartialGradient<Real> ih, hh, hr;
@@ -84,13 +87,15 @@ class LaneGradients {
  private:
   LaneGradients(const Lane& lane, const Layer& layer, const Weights& totals, bool first_lane)
       : vectors_(vectors_for<Real>(layer.hidden)),
+        slices_(lane.row_slices()),
         gain_count_(layer.normalized() ? sizeof(Gains<Real>) / sizeof(V) : 0),
-        by_slot_(lane.group_size, (kSums + gain_count_) * vectors_ * kLanes<Real>),
+        by_slice_(slices_, (kSums + gain_count_) * vectors_ * kLanes<Real>),
         ih(totals.ih, weight_blocks(layer.kind) * layer.hidden, layer.input, first_lane),
         hh(totals.hh, weight_blocks(layer.kind) * layer.hidden, layer.output, first_lane),
         hr(totals.hr, layer.output, layer.hidden, first_lane),
         sums(kSums + gain_count_, layer.hidden) {
     for (int sum = 0; sum < kSums + gain_count_; ++sum) sums.zero(sum);
+    for (int slice = 0; slice < slices_; ++slice) by_slice_.zero(slice);
   }
 };
 

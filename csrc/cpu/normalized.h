@@ -21,9 +21,10 @@ class NormalizedRow {
         hidden_(hidden),
         vectors_(weights.vectors),
         input_(products),
-        recurrent_(products + kGates * vectors_),
-        input_moments_(moments<kGates>(input_)),
-        recurrent_moments_(moments<kGates>(recurrent_)) {}
+        recurrent_(products + kGates * vectors_) {
+    const auto [of_input, of_recurrent] = moments<2, kGates>(products);
+    input_moments_ = of_input, recurrent_moments_ = of_recurrent;
+  }
 
   // Moves c one step on, and writes h.
   void forward(V* c, V* h) const {
@@ -32,7 +33,7 @@ class NormalizedRow {
       c[v] = plain.c;
       h[v] = plain.o;
     }
-    const Moments<Real> cell_moments = moments<1>(c);
+    const Moments<Real> cell_moments = moments<1, 1>(c)[0];
     for (i64 v = 0; v < vectors_; ++v) {
       Step plain{};
       plain.o = h[v];
@@ -49,18 +50,20 @@ class NormalizedRow {
   void backward(const Entering& entering, const OutputGradient& dh, V* dc, V (*sums)[kSums],
                 Gains<Real>* gain_sums, V* scratch, V* h, Array d_input, Array d_recurrent) const {
     V *const c = scratch, *const dz = c + vectors_;
-    Step* const steps = reinterpret_cast<Step*>(dz + kGates * vectors_);
+    auto* const steps = reinterpret_cast<NormalizedStep<Math>*>(dz + kGates * vectors_);
     for (i64 v = 0; v < vectors_; ++v) {
       const Step plain = plain_step(v, entering(v));
-      steps[v] = Step{plain.i, plain.f, plain.g, plain.o, plain.c};
-      c[v] = plain.c;
+      Step& kept = steps[v].step;
+      kept.i = plain.i, kept.f = plain.f, kept.g = plain.g, kept.o = plain.o;
+      c[v] = kept.c = plain.c;
     }
 
-    const Moments<Real> cell_moments = moments<1>(c);
+    const Moments<Real> cell_moments = moments<1, 1>(c)[0];
     Means cell_means;
     for (i64 v = 0; v < vectors_; ++v) {
       const V n = cell_moments.normalized(c[v]);
-      const auto full = finish(steps[v], v, n);
+      const auto full = finish(steps[v].step, v, n);
+      steps[v].step.tanh_c = full.step.tanh_c;
       const V d_shifted = live(full.shifted_gradient(dh(v)), v);
       gain_sums[v].cell += d_shifted * n;
       gain_sums[v].cell_bias += d_shifted;
@@ -76,7 +79,7 @@ class NormalizedRow {
       const V n = cell_moments.normalized(c[v]);
       dc[v] += live(cell_means.gradient(cell_moments, dz[v], n), v);
       V d[kGates];
-      cell.backward(finish(steps[v], v, n).linearize(cell, entering(v)), dh(v), dc[v], d, sums[v]);
+      cell.backward(steps[v].linearize(cell, entering(v)), dh(v), dc[v], d, sums[v]);
       UNROLL for (int gate = 0; gate < kGates; ++gate) {
         const i64 at = gate * vectors_ + v;
         const V n_input = input_moments_.normalized(input_[at]);
@@ -129,22 +132,36 @@ class NormalizedRow {
     return Math::first_lanes(value, hidden_ - v * kLanes<Real>);
   }
 
-  // The variance is taken about the mean, since a cell state can be large beside its spread.
-  template <int Blocks>
-  INLINE Moments<Real> moments(const V* row) const {
-    const auto mean_of = [&](const auto& term) {
-      V sums[Blocks] = {};
-      for (i64 v = 0; v < vectors_; ++v) {
-        UNROLL for (int block = 0; block < Blocks; ++block) {
-          sums[block] += live(term(row[block * vectors_ + v]), v);
+  // Of consecutive rows, side by side since each is a long chain. The variance is taken about the
+  // mean, since a cell state can be large beside its spread.
+  template <int Rows, int Blocks>
+  INLINE std::array<Moments<Real>, Rows> moments(const V* rows) const {
+    const auto means_of = [&](const auto& term) {
+      V sums[Rows][Blocks] = {};
+      const auto add = [&](i64 v, i64 lanes) __attribute__((always_inline)) {
+        UNROLL for (int block = 0; block < Rows * Blocks; ++block) {
+          const int row = block / Blocks;
+          sums[row][block % Blocks] +=
+              Math::first_lanes(term(row, rows[block * vectors_ + v]), lanes);
         }
+      };
+      for (i64 v = 0; v + 1 < vectors_; ++v) add(v, kLanes<Real>);
+      add(vectors_ - 1, hidden_ - (vectors_ - 1) * kLanes<Real>);
+      std::array<Real, Rows> means;
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        UNROLL for (int block = 1; block < Blocks; ++block) sums[row][0] += sums[row][block];
+        means[row] = Math::sum(sums[row][0]) / Real(Blocks * hidden_);
       }
-      UNROLL for (int block = 1; block < Blocks; ++block) sums[0] += sums[block];
-      return Math::sum(sums[0]) / (Blocks * hidden_);
+      return means;
     };
-    const Real mean = mean_of([](V value) { return value; });
-    const Real variance = mean_of([mean](V value) { return (value - mean) * (value - mean); });
-    return {mean, 1 / std::sqrt(variance + Real(kNormEpsilon))};
+    const auto means = means_of([](int, V value) { return value; });
+    const auto variances =
+        means_of([&](int row, V value) { return (value - means[row]) * (value - means[row]); });
+    std::array<Moments<Real>, Rows> found;
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      found[row] = {means[row], 1 / std::sqrt(variances[row] + Real(kNormEpsilon))};
+    }
+    return found;
   }
 
   INLINE Step plain_step(i64 v, V entering) const {
@@ -165,7 +182,7 @@ class NormalizedRow {
   const GateWeights<Real>& weights_;
   const i64 hidden_, vectors_;
   const V *const input_, *const recurrent_;
-  const Moments<Real> input_moments_, recurrent_moments_;
+  Moments<Real> input_moments_, recurrent_moments_;
 };
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

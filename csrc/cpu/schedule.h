@@ -129,6 +129,9 @@ class Lane {
     });
   }
 
+  // The most slices that a loop over the rows of a step can have.
+  int row_slices() const { return lesser(crew.size(), group_size); }
+
   // Where a line of the chunk lies in the layer's tensors.
   i64 line(i64 index) const {
     return layer.sequence.line(lines[index].t, group[lines[index].slot].row);
