@@ -1,17 +1,17 @@
 """The wide family. Most cases are narrower than the planner allows, to spare the emulator."""
 
 import random
-import re
 from dataclasses import replace
 
 import pytest
 import torch
 
-from lstm_ext.backends.cuda import backend, compiler, planner
+from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.families import wide
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Problem
 from tests import accuracy, emulator
+from tests.backends.cuda.assembler import compile_cleanly
 from tests.cases import Case, Sample, random_case
 
 H100 = GPUS["H100"]
@@ -48,6 +48,9 @@ def shape_of(plan):
         (Case("tf32", hidden=40, batch=9, recurrent_dropout=0.3, forget_gate=False), (3, 1)),
         (Case("tf32", hidden=72, batch=12, proj=21, lengths=True, bidirectional=True), (2, 1)),
         (Case("bfloat16", hidden=48, batch=12, layers=2, batch_first=True), (1, 1)),
+        (Case("tf32", hidden=70, batch=20, gru=True, lengths=True, resets=True), (2, 2)),
+        (Case("tf32", hidden=64, batch=16, gru=True, state_scale=300.0), (2, 1)),
+        (Case("float16", hidden=33, batch=30, every_step=True, bidirectional=True), (4, 1)),
     ],
     ids=str,
 )
@@ -186,10 +189,7 @@ EVERY_OPTION = dict.fromkeys(("packed", "ragged", "resets", "dropout", "peephole
 def test_kernels_neither_spill_nor_serialise(backward, dtype, hidden, batch, options):
     problem = Problem(backward, dtype, hidden, hidden, hidden, fills_fed=backward, **options)
     plan = min(wide.candidates(problem, H100), key=lambda plan: plan.cost(H100)(batch))
-    log = compiler.compile_kernel(plan.kernel(), H100.arch).log
-    assert not re.search("warning|Performance Loss|[1-9][0-9]* bytes (stack frame|spill)", log), log
-    # With fewer registers at its start, a block would wait for ever to take more.
-    assert f"Used {65536 // plan.threads // 8 * 8} registers" in log
+    compile_cleanly(plan, H100)
 
 
 # Hidden size, phases, tiles in a phase; microseconds a step on an H100, forward and backward.
@@ -212,6 +212,20 @@ def test_the_cost_follows_the_timings(timing):
         problem = Problem(backward, "float16", hidden, hidden, hidden)
         plan = wide.WidePlan(problem, "wide", phases, tiles)
         assert plan.step_microseconds() == pytest.approx(time, rel=0.04)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("hidden", [512, 650, 1024, 1152, 1536])
+def test_it_is_left_out_at_32_rows_and_under(hidden, backward):
+    problem = Problem(backward, "float16", hidden, hidden, hidden)
+    assert "wide" not in {planner.choose(problem, batch, H100).family for batch in (1, 8, 16, 32)}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("hidden", "batch"), [(1000, 128), (1024, 96), (1152, 64), (2048, 64)])
+def test_it_is_chosen_where_it_won(hidden, batch, backward):
+    problem = Problem(backward, "float16", hidden, hidden, hidden)
+    assert planner.choose(problem, batch, H100).family == "wide"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 // 64 columns of W_hh, and each takes a quarter of the gates, so that it receives no more than a
 // forward block does. The four then swap partial sums, which are small.
 #include "cuda/kernels/rows/backward_lines.cuh"
+#include "cuda/kernels/rows/cells.cuh"
 #include "cuda/kernels/tags.cuh"
 #include "cuda/kernels/wide/product.cuh"
 
@@ -147,22 +148,6 @@ class Feedback {
   const Quad mask_;
 };
 
-// Writes dz, and moves dc one step back.
-INLINE Lines::Results update(const Team& team, const Lines::Given& given, const Quad& dh,
-                             Quad& dc) {
-  const UnitCell cell = make_cell([](int) { return 0.f; });  // the Jacobians hold its parameters
-  Lines::Results results;
-  UNROLL for (int v = 0; v < kQuad; ++v) {
-    float dz[kGates];
-    if (kStates) dc[v] += given.dc[v];
-    cell.backward(given.jacobians[v], dh[v] + given.dy[v], dc[v], dz);
-    if (given.cut) dc[v] = 0;
-    UNROLL for (int gate = 0; gate < kGates; ++gate) results.dz[gate][v] =
-        team.is_real(v) ? dz[gate] : 0;
-  }
-  return results;
-}
-
 INLINE void run_steps(const Team& team, Shared& shared, TileSums& sums) {
   const Walk walk = team.walk();
   const StatePlace<kQuad> state{walk, team.unit()};
@@ -181,9 +166,8 @@ INLINE void run_steps(const Team& team, Shared& shared, TileSums& sums) {
     const Lines::Given given =
         lines.prepare(step, [&](int v) { return shared.parameters.cell(v); }, false);
     if (step > 0) receive(step - 1);
-    Quad moved = dc;
-    const Lines::Results results = update(team, given, dh, moved);
-    if (!kRagged || walk.runs(step)) dc = moved;
+    Lines::Results results;
+    reverse_cells(given, walk.runs(step), dh, dc, results.dz);
     if (step < turns_of(team)) feedback.send(step, results.dz);
     lines.store(step, given, results);
     if (walk.runs(step)) sums.add(given, results);

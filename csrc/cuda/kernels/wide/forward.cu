@@ -1,5 +1,6 @@
 // A wide layer's whole forward recurrence in one launch. A block's matrix is the rows of W_hh that
 // feed its own units, one gate to a warp.
+#include "cuda/kernels/rows/cells.cuh"
 #include "cuda/kernels/rows/forward_lines.cuh"
 #include "cuda/kernels/wide/product.cuh"
 
@@ -65,6 +66,7 @@ class Feedback {
     u64* const done = shared_.done + team_.tile() / kPhaseTiles;
     local_barrier_wait(done, turn_of(team_, step) & 1);
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
+      if (recurrent_block(kKind, gate) < 0) continue;
       const Quad sum = halves[0][gate][place] + halves[1][gate][place];
       UNROLL for (int v = 0; v < kQuad; ++v) z[gate][v] += sum[v] * factor;
     }
@@ -96,16 +98,6 @@ class Feedback {
   const float h0_peak_;
 };
 
-INLINE void update(const CellParameters& parameters, Lines::Results& cells) {
-  UNROLL for (int v = 0; v < kQuad; ++v) {
-    const auto& z = cells.z;
-    const auto step =
-        parameters.cell(v).forward({z[0][v], z[1][v], z[2][v], z[3][v]}, cells.entering[v]);
-    cells.c[v] = step.c;
-    cells.h[v] = step.h;
-  }
-}
-
 INLINE void run_cells(const Team& team, Shared& shared) {
   if (team.tile() >= team.tiles) return;
   const Walk walk = team.walk();
@@ -121,7 +113,7 @@ INLINE void run_cells(const Team& team, Shared& shared) {
     const Lines::Given given = lines.given();
     UNROLL for (int gate = 0; gate < kGates; ++gate) cells.z[gate] = given.z[gate];
     if (turn_of(team, step) >= 0) feedback.add_products(step, cells.z);
-    update(shared.parameters, cells);
+    advance_cells<kQuad>(cells, [&](int v) { return shared.parameters.cell(v); });
     if (step + 1 < team.steps) feedback.send(step + 1, cells.h, given.cut_after);
     lines.store(step, given, cells);
     lines.fetch(step + 1);

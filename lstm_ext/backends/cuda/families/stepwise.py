@@ -79,14 +79,16 @@ class StepPlan(Plan):
         """The host and the GPU work side by side, so a step takes the longer of their times."""
         problem = self.problem
         hoists_input = problem.one_step and not (problem.backward or self.fuses_input)
-        calls = (not self.own_product) + hoists_input
-        host = _HOST_LAUNCH + calls * _HOST_PRODUCT
+        calls = (not self.own_product) + hoists_input + problem.projected * problem.directions
+        launches = 1 + (problem.projected and not self.own_product)  # to gather h or dh
+        host = launches * _HOST_LAUNCH + calls * _HOST_PRODUCT
         per_row = cost.traffic_cycles(problem, gpu, self.fuses_input) * (2 - self.own_product)
         per_row += cost.input_product_cycles(problem, gpu, self.fuses_input)
 
         def microseconds(batch: int) -> float:
             cycles = problem.directions * batch * per_row + self.product_cycles(gpu, batch)
-            device = _LEAST_KERNEL + calls * _LEAST_PRODUCT + cycles / cost.CYCLES_PER_MICROSECOND
+            device = launches * _LEAST_KERNEL + calls * _LEAST_PRODUCT
+            device += cycles / cost.CYCLES_PER_MICROSECOND
             return max(host, device) + device / 10  # a graph has only the second
 
         return microseconds

@@ -28,6 +28,8 @@ class StepTime(NamedTuple):
 _STEP_TIMES = StepTime(1.325, 0.378, 0.098, 0.218), StepTime(1.352, 0.865, 0.292, 0.0)
 # Estimates, not timings: scaling each sender's product, and one wgmma of few rows.
 _FACTORS_BY_DEPTH, _WGMMA_CYCLES = 0.25, 18
+# With this few rows in all, the grid family won every timing. The two models are too close to tell.
+_FEW_ROWS, _FEW_ROWS_HANDICAP = 32, 2
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ class WidePlan(Plan):
 
     def cost(self, gpu: Gpu) -> Cost:
         geometry = self.geometry(gpu)
-        return cost.StepCost(
+        modelled = cost.StepCost(
             self.problem.directions,
             geometry.team_rows,
             geometry.teams_at_once,
@@ -170,6 +172,8 @@ class WidePlan(Plan):
             cost.traffic_cycles(self.problem, gpu, fuses_input=False),
             cost.input_product_cycles(self.problem, gpu, fuses_input=False),
         )
+        few = _FEW_ROWS // self.problem.directions
+        return lambda batch: modelled(batch) * (_FEW_ROWS_HANDICAP if batch <= few else 1)
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[WidePlan]:
