@@ -7,16 +7,10 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lstm_ext import FusedGRU, FusedLSTM, reference
+from lstm_ext.accuracy import MODES
 from lstm_ext.core.config import group_weights
 from tests.helpers import tensors_in
 
-MODES = {
-    "tf32": torch.float32,  # the default on a GPU
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float64": torch.float64,
-}
 VARIANTS = ["lstm", "lstm", "lstm", "gru", "gru", "layer_norm", "every_step"]
 
 

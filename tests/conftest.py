@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -69,26 +70,33 @@ def real_device(request):
 
 
 @pytest.fixture
-def force_plan(monkeypatch, cuda):
+def force_plan(cuda):
     """Make the planner pick, from its legal candidates, with a function of the list."""
 
     def force(pick):
         def choose(problem, batch, gpu):
             return pick([plan for plan, _ in planner.ranked(problem, batch, gpu)])
 
-        monkeypatch.setattr(planner, "choose", choose)
-        backend.open_device(0).forget_choices()
+        forced.enter_context(backend.open_device(0).choosing(choose))
 
-    yield force
-    backend.open_device(0).forget_choices()
+    with ExitStack() as forced:
+        yield force
 
 
 @pytest.fixture
 def force_family(force_plan):
+    """Fails if the family has no plan, unless it needs a later GPU than this one."""
+
     def force(family):
+        least = {"block": 80, "grid": 80, "projected": 80, "cluster": 90, "wide": 90}.get(family, 0)
+        arch = backend.open_device(0).arch
+        if arch < least or (family == "wide" and arch != least):
+            pytest.skip(f"the {family} family needs sm_{least}")
+
         def pick(plans):
             members = [plan for plan in plans if plan.family == family]
-            return members[0] if members else pytest.skip(f"this GPU has no {family} plan here")
+            assert members, f"no {family} plan for {plans[0].problem}"
+            return members[0]
 
         force_plan(pick)
 

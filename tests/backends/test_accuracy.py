@@ -32,7 +32,7 @@ def target(request, monkeypatch):
     [
         {},
         {"gradient_scale": 1e-12},
-        {"state_scale": 5.0},
+        {"state_scale": 300.0},
         {"input_scale": 1e4},
         {"input_scale": 1e-6, "state_scale": 1e-6, "bias": False},
         {"weight_scale": 1e-7},

@@ -1,6 +1,4 @@
-"""The kernels compile with NVRTC for every architecture, and resident ones do not spill."""
-
-import re
+"""The kernels compile with NVRTC for every architecture, and do not spill."""
 
 import pytest
 
@@ -8,6 +6,7 @@ from lstm_ext.backends.cuda import compiler, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Problem
+from tests.backends.cuda.assembler import compile_cleanly
 
 CARDS = ["T4", "A100", "RTX 3090", "L4", "H100", "B200", "RTX 5090"]
 EVERY_OPTION = {
@@ -41,11 +40,7 @@ def test_plans_compile_without_spills(card, row):
     for backward in False, True:
         problem = Problem(backward, *shape, **options)
         plan = planner.choose(problem, batch, GPUS[card])
-        kernel = plan.kernel()
-        cubin, log = compiler.compile_kernel(kernel, GPUS[card].arch)
-        assert cubin.startswith(b"\x7fELF") and "warning" not in log, log
-        if plan.resident:
-            assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, (plan, log)
+        compile_cleanly(plan, GPUS[card])
 
 
 @pytest.mark.parametrize("card", ["T4", "H100", "RTX 5090"])

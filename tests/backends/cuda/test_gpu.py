@@ -62,12 +62,14 @@ def test_every_family_with_every_option(force_family, family, mode, rows):
 
 
 @pytest.mark.parametrize("mode", ["tf32", "bfloat16"])
-@pytest.mark.parametrize("family", ["wide", "normalized"])
+@pytest.mark.parametrize("family", ["wide", "projected", "normalized"])
 def test_every_family_that_serves_only_some_layers(force_family, family, mode):
-    if family == "wide" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm_90")
     force_family(family)
-    sizes = {"hidden": 512, "batch": 64} if family == "wide" else {"layer_norm": True, "batch": 19}
+    sizes = {
+        "wide": {"hidden": 512, "batch": 64},
+        "projected": {"hidden": 200, "proj": 40, "batch": 19},
+        "normalized": {"layer_norm": True, "batch": 19},
+    }[family]
     accuracy.check(Case(mode, steps=4, bidirectional=True, lengths=True, **sizes), "cuda")
 
 

@@ -1,14 +1,13 @@
 """The kernels that take a launch for each step: every cell, option and shape of tile."""
 
-import re
-
 import pytest
 
-from lstm_ext.backends.cuda import backend, compiler, planner
+from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.families import normalized, stepwise
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Problem
 from tests import accuracy
+from tests.backends.cuda.assembler import compile_cleanly
 from tests.cases import Case
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -96,5 +95,4 @@ def test_usual_plans_do_not_spill(batch, dtype, hidden, facts, backward):
     plan = planner.choose(problem, batch, GPUS["H100"])
     assert isinstance(plan, stepwise.StepPlan)
     assert isinstance(plan, normalized.NormalizedPlan) == problem.layer_norm
-    log = compiler.compile_kernel(plan.kernel(), 90).log
-    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
+    compile_cleanly(plan, GPUS["H100"])

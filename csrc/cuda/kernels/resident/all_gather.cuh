@@ -49,7 +49,7 @@ class AllGather {
         const int index = first + seat.index;
         if (index >= 2 * kOwnWords) break;
         const Pack<u32, 2> half = reinterpret_cast<const Pack<u32, 2>*>(shared_.outbox)[index];
-        wire_.send(step, 2 * own + index, OperandFormat::encode(join(half[0], half[1]), step));
+        send_half(step, 2 * own + index, join(half[0], half[1]));
       }
     }
   }
@@ -65,7 +65,12 @@ class AllGather {
       };
       using Load = Pack<u64, 2>;
       wire_.template receive<Load, ceil_div(kAllWords, kWorkers)>(
-          step, index_of, [&](int i, const Load& load) {
+          step, index_of, [&](int i, Load load) {
+            UNROLL for (int half = 0; half < 2; ++half) {
+              if (!Format::has_correction(load[half])) continue;
+              const int place = kHalves + 2 * index_of(i) + half;
+              load[half] = Format::corrected(load[half], wire_.receive_rare(step, place));
+            }
             tile(step).words[index_of(i)] = reinterpret<Words>(load);
           });
     }
@@ -73,9 +78,20 @@ class AllGather {
   }
 
  private:
+  using Format = OperandFormat;
+  static constexpr int kHalves = 2 * kAllWords;  // any corrections lie after them
+
+  INLINE void send_half(int step, int index, u64 bits) const {
+    const Format::Message message = Format::encode(bits, step);
+    wire_.send(step, index, message);
+    if (Format::has_correction(bits)) {
+      wire_.send(step, kHalves + index, Format::correction(bits ^ message[0], step));
+    }
+  }
+
   const Team& team_;
   Shared& shared_;
-  const Wire<OperandFormat, 2 * kAllWords> wire_;
+  const Wire<Format, (1 + Format::kCorrects) * kHalves> wire_;
 };
 
 }  // namespace lstm::cuda

@@ -25,7 +25,7 @@ class ResidentMatrix {
   static_assert(Held <= kPatches);
 
   struct Shared {
-    Words fragments[greater(1, Warps*(kPatches - Held) * kFragments * kWarp)];
+    Words fragments[greater(1, (kPatches - Held) * Warps * kFragments * kWarp)];
   };
 
   // source(output, k) gives the Square that starts there, with zeros outside the matrix. Each
@@ -57,7 +57,7 @@ class ResidentMatrix {
   template <int GroupChunks, class Sink>
   INLINE void multiply(ScaledTile<kChunks, GroupChunks>& operand, const Sink& sink) const {
     const auto factor = [&](int c, int row) {
-      return down_ * operand.down_of((first_chunk() + c) / GroupChunks, row % kRows);
+      return down_ * operand.down_of((first_chunk(warp_) + c) / GroupChunks, row % kRows);
     };
     constexpr int kRun = kParts == 2 ? 1 : kScaled ? lesser(GroupChunks, kWarpChunks) : kWarpChunks;
     multiply<kRun>(operand.tile, factor, sink);
@@ -69,10 +69,13 @@ class ResidentMatrix {
   static constexpr int kTogether = kTiles == 1 && kPairs > 1 && kParts == 1 ? 2 : 1;
   static constexpr bool kTwoChains = kTiles * kTogether == 1 && kParts == 1;
 
-  INLINE int pair_of(int index) const { return warp_ / DepthWarps + index * kOutputWarps; }
-  INLINE int first_chunk() const { return warp_ % DepthWarps * kWarpChunks; }
+  static INLINE int pair_of(u32 warp, int index) {
+    return warp / DepthWarps + index * kOutputWarps;
+  }
+  static INLINE int first_chunk(u32 warp) { return warp % DepthWarps * kWarpChunks; }
   INLINE bool has_pair(int index) const {
-    return index < kAllPairs / kOutputWarps || (index < kPairs && pair_of(index) < kAllPairs);
+    return index < kAllPairs / kOutputWarps ||
+           (index < kPairs && pair_of(warp_, index) < kAllPairs);
   }
 
   // Of a lane's weights: their peak, and every bit that they have as operands.
@@ -81,47 +84,51 @@ class ResidentMatrix {
     u32 bits;
   };
 
-  // Changes nothing, but later loads cannot start before these weights are converted. Unchecked,
-  // the compiler starts more of them than it has registers for.
-  INLINE void wait_for(const Extent& extent) {
-    warp_ = shuffle(warp_, extent.bits % kWarp) % Warps;
+  // The thread's number, but not until these weights are converted. Left to itself, the compiler
+  // works out more addresses and starts more loads than it has registers for.
+  INLINE u32 thread_after(const Extent& extent) const {
+    const u32 any_lane = (extent.bits ^ bits_of(extent.peak)) % kWarp;
+    return in_register(shuffle(warp_, any_lane) * kWarp + lane_index()) % (Warps * kWarp);
   }
 
   template <class Source>
   INLINE Extent load(const Source& source, float up) {
     Extent extent{};
-    if (Held < kPatches) wait_for(extent);
+    u32 thread = thread_after(extent);
     UNROLL_BY_4 for (int patch = Held; patch < kPatches; ++patch) {
-      load_patch(source, patch, up, extent, overflow_ + (patch - Held) * kFragments * kWarp, kWarp);
+      Words* const to = overflow_ + (patch - Held) * kFragments * kWarp;
+      load_patch(source, thread, patch, up, extent, to, kWarp);
     }
     UNROLL for (int patch = 0; patch < Held; ++patch) {
       const int left = Held - patch;  // their registers hold what is in flight
-      if (patch == 0 || (left & (left - 1)) == 0) wait_for(extent);
-      load_patch(source, patch, up, extent, held_ + patch * kFragments, 1);
+      if (patch ? (left & (left - 1)) == 0 : Held < kPatches) thread = thread_after(extent);
+      load_patch(source, thread, patch, up, extent, held_ + patch * kFragments, 1);
     }
     return extent;
   }
 
   // Lane (g, q) has outputs 4g .. 4g + 3, at the depths of the operand's words that it reads.
   template <class Source>
-  INLINE void load_patch(const Source& source, int patch, float up, Extent& extent, Words* to,
-                         int stride) const {
-    const int output = pair_of(patch / kWarpChunks) * kPairOutputs + lane_index() / 4 * 4;
-    const int k = (first_chunk() + patch % kWarpChunks) * kChunkDepth;
+  static INLINE void load_patch(const Source& source, u32 thread, int patch, float up,
+                                Extent& extent, Words* to, int stride) {
+    const int warp = thread / kWarp, g = thread % kWarp / 4, q = thread % 4;
+    const int output = pair_of(warp, patch / kWarpChunks) * kPairOutputs + 4 * g;
+    const int k = (first_chunk(warp) + patch % kWarpChunks) * kChunkDepth + q * kWordDepth;
     UNROLL for (int step = 0; step < 2; ++step) {
-      const Square square =
-          source(output, k + lane_index() % 4 * kWordDepth + step * (kParts == 2 ? 16 : 4));
+      const Square square = source(output, k + step * (kParts == 2 ? 16 : 4));
       UNROLL for (int tile = 0; tile < 2; ++tile) {
         Words words[kParts];
+        float peak = 0;
         UNROLL for (int word = 0; word < 4; ++word) {
           const Quad& values = square.outputs[2 * tile + word % 2];
           const float first = values[word / 2 * 2], second = values[word / 2 * 2 + 1];
-          extent.peak = raise_peak(raise_peak(extent.peak, first), second);
+          if (kScaled) peak = raise_peak(raise_peak(peak, first), second);
           const auto parts = split_pair(first * up, second * up);
           UNROLL for (int part = 0; part < kParts; ++part) {
             extent.bits |= words[part][word] = parts[part];
           }
         }
+        extent.peak = larger(extent.peak, peak);
         UNROLL for (int part = 0; part < kParts; ++part) {
           to[((step * kParts + part) * 2 + tile) * stride] = words[part];
         }
@@ -136,7 +143,7 @@ class ResidentMatrix {
 
   // The lane's word of the warp's quartet number j. The layout repeats every two quartets.
   INLINE Words operand_word(const Tile<kChunks>& operand, int j, int tile) const {
-    const int word = (first_chunk() * kParts + j % 2) * 4 + lane_index() % 4;
+    const int word = (first_chunk(warp_) * kParts + j % 2) * 4 + lane_index() % 4;
     return operand.words[place_of<kRows>(word, supplied_row()) + j / 2 * 8 * kRows + tile * 8];
   }
 
@@ -209,14 +216,14 @@ class ResidentMatrix {
           if (is_finite(totals[q][output])) totals[q][output] += lows[q][output] / kLowPartScale;
         }
         if (!has_pair(index) || (kRows < 4 && row >= kRows)) continue;
-        sink(warp_ % DepthWarps, row, pair_of(index) * kPairOutputs + lane_index() / 4 * 4,
+        sink(warp_ % DepthWarps, row, pair_of(warp_, index) * kPairOutputs + lane_index() / 4 * 4,
              totals[q]);
       }
     }
   }
 
   Words held_[Held ? Held * kFragments : 1];
-  int warp_;
+  const u32 warp_;
   Words* const overflow_;
   float down_;
 };

@@ -87,6 +87,14 @@ class Wire {
     }
   }
 
+  // Waits for a message that names its step, since not every step sends it.
+  INLINE Message receive_rare(int step, int index) const {
+    for (Message message;; poll_again()) {
+      load_relaxed(message, slot(step) + u32(index));
+      if (Format::is_for(message, step)) return message;
+    }
+  }
+
  private:
   INLINE Message* slot(int step) const {
     return in_register(messages_ + slot_of(step) * SlotMessages);

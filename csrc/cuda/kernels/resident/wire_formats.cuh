@@ -10,7 +10,7 @@ namespace lstm::cuda {
 INLINE u64 join(u32 low, u32 high) { return low | u64(high) << 32; }
 
 // Half a word of a Tile. The tag is the parity of the four last bits, so that the one to give way
-// can be that of the smallest value. A GRU's large h, which rounding leaves exact, then stays so.
+// can be that of the smallest value.
 struct OperandFormat {
   using Message = Pack<u64, 1>;
   static constexpr u32 kMark = 1;
@@ -26,6 +26,25 @@ struct OperandFormat {
       least = key < least ? key : least;
     }
     return {{bits ^ u64((marks(bits) ^ tag_of(step)) & 1) << least % 64}};
+  }
+
+  // A 16-bit GRU can carry a large h0 along unrounded, and a last bit of that is worth much. Where
+  // all four values are 2 or more, a second message names the step and the bit that gave way.
+  static constexpr bool kCorrects = kSixteenBit && kKind == CellKind::kGru;
+
+  static INLINE bool has_correction(u64 bits) {
+    constexpr u32 kAtLeastTwo = 0x40004000;
+    return kCorrects && (u32(bits) & u32(bits >> 32) & kAtLeastTwo) == kAtLeastTwo;
+  }
+  static INLINE Message correction(u64 changed, int step) {
+    return {{join(step + 1, u32(changed) | u32(changed >> 32) << 1)}};
+  }
+  static INLINE bool is_for(const Message& correction, int step) {
+    return u32(correction[0]) == u32(step + 1);
+  }
+  static INLINE u64 corrected(u64 bits, const Message& correction) {
+    const u32 changed = correction[0] >> 32;
+    return bits ^ join(changed & 0x10001, changed >> 1 & 0x10001);
   }
 };
 

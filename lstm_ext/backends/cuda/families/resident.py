@@ -13,6 +13,7 @@ from lstm_ext.backends.cuda.plan import Cost, Gpu, Plan, Problem, ceil_div
 _REGISTERS, _MOST_THREAD_REGISTERS = 65536, 255
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _MOST_BLOCKS_AT_ONCE = 4
+_OVERFLOW_REGISTERS = 10  # to read weights from shared memory, which a worker's lines would cover
 _ROWS = 1, 2, 4, 8, 16, 24, 32
 _MOST_UNITS = 128  # eight rows of them give 256 threads four cells each
 _WIDEST_FUSED_INPUT = 128
@@ -131,6 +132,8 @@ def place_weights(plan: ResidentPlan, gpu: Gpu) -> ResidentPlan | None:
         workers, helpers = share + lent, share - 2 * lent
     if worker_needs > workers or helper_needs > helpers:
         return None
+    if plan.helper_width and worker_needs + patch * patches > workers:
+        worker_needs = min(workers, worker_needs + _OVERFLOW_REGISTERS)
     plan = replace(
         plan,
         held=min(patches, (workers - worker_needs) // patch),

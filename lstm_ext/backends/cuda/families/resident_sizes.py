@@ -56,6 +56,11 @@ class Arrangement(Plan):
         return ceil_div(self.rows, 8)
 
     @property
+    def lane_rows(self) -> int:
+        """For how many rows a lane gets a product's results."""
+        return 1 if self.rows < 8 else 2 * self.tiles
+
+    @property
     def threads(self) -> int:
         return 32 * (self.warps + HELPER_WARPS * bool(self.helper_width))
 
@@ -91,8 +96,9 @@ class Arrangement(Plan):
 
     @property
     def wire_bytes(self) -> int:
-        """Forward, all blocks read one message; backward, each has its own."""
-        messages = self.blocks if self.problem.backward else 1
+        """Forward, all blocks read one message and any corrections; backward, each has its own."""
+        corrects = self.problem.gru and not self.scaled
+        messages = self.blocks if self.problem.backward else 1 + corrects
         return 2 * messages * self.message_bytes * (self.family == "grid")
 
     @property
@@ -147,7 +153,8 @@ class Arrangement(Plan):
 
     @property
     def helper_needs(self) -> int:
-        return 40 + self._line_needs(self.helper_width) + 48 * self.fuses_input
+        lines = self._line_needs(self.helper_width) + 2 * self.helper_width
+        return 40 + lines + 48 * self.fuses_input
 
     def _line_needs(self, width: int) -> int:
         problem = self.problem
