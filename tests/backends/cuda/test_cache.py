@@ -93,6 +93,14 @@ def test_precompile_covers_the_models_calls(compilations, capsys):
             assert cache.read(cache.path_of(kernel, 80))
 
 
+@pytest.mark.parametrize("kind", ["FusedLSTM", "FusedGRU"])
+def test_precompile_takes_options_anywhere(kind):
+    line = "5 bias=False 24 --gpu=A100 --batch 4 8 bidirectional=true num_layers=2"
+    arguments, module = precompile.parse_arguments(line.split() + ["--gru"] * (kind == "FusedGRU"))
+    assert arguments.batch == [4, 8] and type(module).__name__ == kind
+    assert (module.bias, module.bidirectional, module.num_layers) == (False, True, 2)
+
+
 @pytest.mark.parametrize("options", [["layers=2"], ["num_layers"], ["bias=yes"], ["--batch", "0"]])
 def test_precompile_rejects_bad_options(options, capsys):
     with pytest.raises(SystemExit):
