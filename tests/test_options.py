@@ -208,22 +208,21 @@ def test_save_memory_holds_at_most_40_percent(dtype, layers):
     assert held_bytes(True) <= 0.4 * held_bytes(False)
 
 
-def test_save_memory_shrinks_the_cuda_workspace(cuda, monkeypatch):
+def test_save_memory_halves_what_the_cuda_passes_allocate(cuda, monkeypatch):
     monkeypatch.setattr(backend, "CHUNK_BYTES", 1)
     allocate, sizes = torch.Tensor.new_empty, []
     monkeypatch.setattr(
         torch.Tensor, "new_empty", lambda *a, **k: sizes.append(t := allocate(*a, **k)) or t
     )
 
-    def backward_bytes(save_memory):
-        y, _ = FusedLSTM(8, 16, device=cuda, save_memory=save_memory)(
-            torch.randn(64, 8, 8, device=cuda)
-        )
+    def training_bytes(save_memory):
+        lstm = FusedLSTM(8, 16, device=cuda, save_memory=save_memory)
         sizes.clear()
-        y.backward(torch.ones_like(y))
-        return sum(tensor.nbytes for tensor in sizes)
+        y, state = lstm(torch.randn(64, 8, 8, device=cuda))
+        results = y, *state, *torch.autograd.grad(y, lstm.all_weights[0], torch.ones_like(y))
+        return sum(t.nbytes for t in sizes) - sum(t.nbytes for t in results)
 
-    assert backward_bytes(True) < 0.5 * backward_bytes(False)
+    assert training_bytes(True) < 0.5 * training_bytes(False)
 
 
 @pytest.mark.parametrize(

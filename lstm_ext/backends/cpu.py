@@ -15,9 +15,6 @@ allow_vnni = True  # int8 products are the same without it, and slower
 _target = cache(_native.CpuTarget)
 
 
-PENDING: set[str] = set()
-
-
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
     return native(_target(instruction_set, torch.get_num_threads(), allow_vnni), *arguments)
 

@@ -40,15 +40,12 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     if not config.save_memory:
         shapes["gates"] = count, *lines, (8 if config.layer_norm else 4) * hidden
     # The inner layers' outputs are the others' inputs. Recomputing the gates takes the last too.
-    if outputs := config.num_layers - (not (config.save_memory or PENDING_REBUILD)):
+    if outputs := config.num_layers - (not config.save_memory):
         shapes["outputs"] = outputs, *lines, directions(config) * output_size(config)
     if call.has_state:  # a cell's c_0 is its `cells`
         names = ["h0"] if config.is_cell or config.is_gru else ["h0", "c0"]
         shapes.update(zip(names, state_shapes(call), strict=False))
     return {**shapes, "x": (*lines, config.input_size)}
-
-
-PENDING_REBUILD = True
 
 
 class Layout:
@@ -142,8 +139,6 @@ class Passes(Layout):
         outputs = self.allocate_results(inputs[0])  # type: ignore[arg-type]
         if not self.is_empty:
             backend = cpu if self.on_cpu else cuda
-            if backend.PENDING:
-                return _pending_forward(self, backend, rows, inputs, outputs, saved, store)
             given = None if rows is NO_ROWS else rows
             backend.run(self.call, False, self._forward, given, inputs, outputs, saved, store)
         return outputs
@@ -171,73 +166,6 @@ class Passes(Layout):
         if self.is_empty:
             return [None if gradient is None else gradient.zero_() for gradient in gradients]
         backend = cpu if self.on_cpu else cuda
-        if backend.PENDING:
-            return _pending_backward(
-                self, backend, rows, inputs, saved, incoming, gradients, last_use
-            )
         arguments = None if rows is NO_ROWS else rows, inputs, saved, incoming, gradients, last_use
         backend.run(self.call, True, self._backward, *arguments)
         return gradients
-
-
-# mypy: ignore-errors
-def _dense(self, backend, t):  # noqa
-    if t is None or "strides" not in backend.PENDING:
-        return t
-    return (
-        t.transpose(0, 1).contiguous().transpose(0, 1) if self.call.batch_first else t.contiguous()
-    )
-
-
-def _sorted(backend, rows):  # noqa
-    if rows.order is None or "origin" not in backend.PENDING:
-        return rows, (lambda t: t), (lambda t: t)
-    order = rows.order
-
-    def sort(t):  # noqa
-        return None if t is None else t.index_select(1, order)
-
-    def unsort(t):  # noqa
-        return None if t is None else t.index_select(1, order.argsort())
-
-    return rows._replace(order=None, resets=sort(rows.resets), keep=sort(rows.keep)), sort, unsort
-
-
-@torch.no_grad()
-def _pending_forward(self, backend, rows, inputs, outputs, saved, store):  # noqa
-    rows, sort, unsort = _sorted(backend, rows)
-    x, h0, c0, *weights = inputs
-    given = (_dense(self, backend, x), sort(h0), sort(c0), *weights)
-    backend.run(self.call, False, self._forward, rows, given, outputs, saved, store)
-    if saved is not None and ("copies" in backend.PENDING or given[1] is not h0):
-        for name, t in ("x", x), ("h0", h0), ("c0", c0):
-            if saved.numel() > self.saved_offsets.get(name, saved.numel()):
-                self.saved_part(saved.data, name).copy_(t)
-    return outputs[0], unsort(outputs[1]), unsort(outputs[2]), outputs[3]
-
-
-def _pending_backward(self, backend, rows, inputs, saved, incoming, gradients, last_use):  # noqa
-    given = rows
-    rows, sort, unsort = _sorted(backend, rows)
-    if rows is not given and self.call.has_state:
-        saved = saved.clone()
-        self.saved_part(saved, "h0").copy_(sort(self.saved_part(saved, "h0")))
-    inputs = [_dense(self, backend, inputs[0]), *inputs[1:]]
-    incoming = [
-        _dense(self, backend, incoming[0]),
-        sort(incoming[1]),
-        sort(incoming[2]),
-        incoming[3],
-    ]
-    backend.run(
-        self.call,
-        True,
-        self._backward,
-        rows,
-        tuple(inputs),
-        saved,
-        tuple(incoming),
-        gradients,
-        last_use,
-    )
-    return [gradients[0], unsort(gradients[1]), unsort(gradients[2]), *gradients[3:]]

@@ -116,7 +116,7 @@ class FrozenWeights:
         packed = self.packed(call, weights)
         passes = packed.passes(call)
         backend: Any = backend_for(call)
-        if passes.is_empty or packed.dtype is not call.dtype or backend.PENDING:
+        if passes.is_empty or packed.dtype is not call.dtype:
             return None
         if len(self.plain_calls) >= _MOST_PLAIN_CALLS:
             self.plain_calls.clear()

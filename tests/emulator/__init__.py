@@ -106,6 +106,5 @@ def install(monkeypatch, gpu, edit=None):
 
     device = Device(0, library._name, library._name, build_kernel)
     monkeypatch.setattr(backend, "open_device", lambda index: device)
-    monkeypatch.setattr(backend, "_blas_handle", lambda: 0, raising=False)
     monkeypatch.setattr(passes, "cpu", backend)
     return device
