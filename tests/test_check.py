@@ -60,4 +60,4 @@ def test_rows_run_their_own_family(cuda, monkeypatch):
     index = 0 if cuda == "cuda" else -1
     rows = list(check.gpu_rows(backend.properties(index, "float32")))
     for row in rows[: -len(check.AS_PLANNED)]:
-        assert row[1].gru or check.run_row(row, cuda)
+        assert check.run_row(row, cuda)

@@ -63,7 +63,7 @@ class BackwardPass : public Pass {
   void allocate() {
     // dz takes the place of the gates wherever nobody will read those again.
     const Matrix z = add_window(&Work::z, layer.gate_width(), layer.direction[0].gates);
-    const bool in_place = recompute_ || layer.gates_are_spent;
+    const bool in_place = recompute_ || (layer.gates_are_spent && !session.target.settings.trial);
     add_window(&Work::dz, layer.gate_width(), in_place ? z.first : Array{});
     launch.dh_strides = layer.dy_strides;
     if (layer.projected()) allocate_for_projection();

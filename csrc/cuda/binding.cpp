@@ -23,6 +23,7 @@ Geometry read_geometry(py::handle from) {
 Settings read_settings(py::handle from) {
   Settings to;
   READ(exact), READ(multiprocessors), READ(chunk_bytes), READ(call_bytes), READ(own_product_cycles);
+  READ(trial);
   return to;
 }
 

@@ -27,7 +27,8 @@ class Session final : public Backend {
   template <class Fill>
   Array derive(const Layer& layer, const WeightStore::Key& key, i64 elements, Dtype dtype,
                const Fill& fill) {
-    const Kept* const kept = layer.store ? &find(*layer.store, key) : nullptr;
+    const Kept* const kept =
+        layer.store && !target.settings.trial ? &find(*layer.store, key) : nullptr;
     if (kept && kept->ready.load(std::memory_order_acquire)) return kept->buffer.array;
     // What a graph will compute later is not there yet for others to read.
     if (!kept || target.support.device.is_capturing(target.stream)) {

@@ -7,11 +7,12 @@
 
 namespace lstm::cuda {
 
-// Mirrors Settings in lstm_ext/backends/cuda/backend.py.
+// Mirrors Settings in lstm_ext/backends/cuda/device.py.
 struct Settings {
   bool exact;
   int multiprocessors;
   i64 chunk_bytes, call_bytes, own_product_cycles;
+  bool trial;
 };
 
 struct Target final : lstm::Target {

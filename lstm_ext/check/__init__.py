@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -68,10 +67,8 @@ def _forcing(family: str) -> Iterator[None]:
         plans = [plan for plan, _ in planner.ranked(problem, batch, gpu)]
         return next((plan for plan in plans if plan.family == family), plans[0])
 
-    backend.open_device(0).recurrence.cache_clear()
-    with mock.patch.object(planner, "choose", choose):
+    with backend.open_device(0).choosing(choose):
         yield
-    backend.open_device(0).recurrence.cache_clear()
 
 
 def gpu_rows(gpu: Gpu) -> Iterator[Row]:

@@ -20,6 +20,7 @@ overload_method = torch._jit_internal._overload_method
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 fp32_precision = torch._C._get_fp32_precision_getter  # the public properties take 20 times as long
 cudnn_enabled = torch._C._get_cudnn_enabled
+cudnn_benchmark = torch._C._get_cudnn_benchmark
 is_tracing = torch._C._is_tracing
 graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 own_parameters = attrgetter("_parameters")

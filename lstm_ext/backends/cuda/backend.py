@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import cache as disk_cache
-from lstm_ext.backends.cuda import planner
+from lstm_ext.backends.cuda import planner, tuning
 from lstm_ext.backends.cuda.device import Device, Settings
-from lstm_ext.backends.cuda.plan import Dtype, Gpu, Problem
+from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call
 from lstm_ext.core.config import (
@@ -30,6 +30,8 @@ CALL_BYTES = 16 << 20
 # A product that a kernel of ours does in this many cycles is not worth a call to cuBLAS.
 OWN_PRODUCT_CYCLES = 12_000
 _MOST_TARGETS = 4096
+
+Kernels = dict[Problem, _native.Recurrence]  # the first layer's, then any other for later layers
 
 
 @torch_private.constant_under_dynamo
@@ -48,9 +50,6 @@ def open_device(index: int) -> Device:
     return Device(index, "libcuda.so.1", str(blas), disk_cache.cubin, stream)
 
 
-PENDING: set[str] = set()
-
-
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
     device = open_device(call.device.index)
     stream = device.current_stream()
@@ -58,36 +57,58 @@ def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any)
     if not multiprocessors:  # another GPU is current
         with torch.cuda.device(call.device):
             return run(call, backward, native, *arguments)
-    key = call, backward, _is_exact(call), stream, multiprocessors
+    key = call, backward, _is_exact(call), stream, multiprocessors, tuning.is_wanted()
     target = device.targets.get(key)
     if target is None:
+        layers = problems_of(call, backward)
+        gpu = device.gpu(layers[0].dtype)
+        kernels = {problem: device.recurrence(problem, call.batch, gpu) for problem in layers}
+        is_final = not key[-1] or _tune(device, call, kernels, lambda t: native(t, *arguments))
+        target = _make_target(device, kernels)
         if len(device.targets) >= _MOST_TARGETS:
             device.targets.clear()
-        target = device.targets[key] = _choose_target(device, call, backward)
+        if is_final:
+            device.targets[key] = target
     return native(target, *arguments)
 
 
-def _choose_target(device: Device, call: Call, backward: bool) -> _native.CudaTarget:
-    layers = problems_of(call, backward)
-    gpu = device.gpu(layers[0].dtype)
-    first, later = (device.recurrence(layers[index], call.batch, gpu) for index in (0, -1))
-    return make_target(device, layers[0], first, later)
+def _tune(
+    device: Device, call: Call, kernels: Kernels, run_on: Callable[[_native.CudaTarget], Any]
+) -> bool:
+    """Put the measured choices in `kernels`. Return false if a graph's capture prevented one."""
+    for problem in kernels:
+        shape = _shape_of(call, problem, gpu := device.gpu(problem.dtype))
+        if shape not in device.measured:
+            if (best := tuning.remembered(shape)) is None:
+                if torch.cuda.is_current_stream_capturing():
+                    return False
+                attempts: dict[Plan, Callable[[], object]] = {
+                    plan: partial(run_on, _make_target(device, {**kernels, problem: rival}, True))
+                    for plan, rival in device.load_all(tuning.leading_plans(shape), gpu).items()
+                }
+                best = tuning.measure(shape, attempts)
+            device.measured[shape] = device.load(best, gpu)
+        kernels[problem] = device.measured[shape]
+    return True
 
 
-def make_target(
-    device: Device, problem: Problem, first: _native.Recurrence, later: _native.Recurrence
-) -> _native.CudaTarget:
-    """For the current stream, with the first layer's kernels and those of all later layers."""
+def _shape_of(call: Call, problem: Problem, gpu: Gpu) -> tuning.Shape:
+    return tuning.Shape(problem, call.batch, call.steps.bit_length(), gpu)
+
+
+def _make_target(device: Device, kernels: Kernels, trial: bool = False) -> _native.CudaTarget:
+    """For the current stream."""
+    first, later = (list(kernels)[index] for index in (0, -1))
     old = device.arch < 80  # which has neither TF32 nor products of bfloat16
-    multiprocessors = device.gpu(problem.dtype).multiprocessors
+    multiprocessors = device.gpu(first.dtype).multiprocessors
     return _native.CudaTarget(
-        device.support(problem.dtype),
-        None if old and problem.dtype == "bfloat16" else device.blas,
-        first,
-        later,
+        device.support(first.dtype),
+        None if old and first.dtype == "bfloat16" else device.blas,
+        kernels[first],
+        kernels[later],
         device.current_stream(),
         Settings(
-            problem.exact or old, multiprocessors, CHUNK_BYTES, CALL_BYTES, OWN_PRODUCT_CYCLES
+            first.exact or old, multiprocessors, CHUNK_BYTES, CALL_BYTES, OWN_PRODUCT_CYCLES, trial
         ),
     )
 
@@ -170,5 +191,6 @@ def describe(call: Call) -> list[str]:
             title = (
                 f"{'backward' if backward else 'forward'}, {'later layers' if layer else 'layer 0'}"
             )
-            lines.append(f"{title}: {planner.describe_choice(problem, call.batch, gpu)}")
+            timed = tuning.remembered(_shape_of(call, problem, gpu)) if tuning.is_wanted() else None
+            lines.append(f"{title}: {planner.describe_choice(problem, call.batch, gpu, timed)}")
     return lines

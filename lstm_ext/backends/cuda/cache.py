@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Any entry may be missing or damaged: it is then compiled again."""
+"""Compiled kernels and timed plans on disk. An entry that is missing or damaged is made again."""
 
 import hashlib
 import os
@@ -20,8 +20,13 @@ def directory() -> Path:
 
 
 def path_of(kernel: Kernel, arch: int) -> Path:
-    key = compiler.sources(), compiler.version(), kernel.source, compiler.options(kernel, arch)
-    return directory() / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.cubin"
+    return path_for((kernel.source, compiler.options(kernel, arch)), "cubin")
+
+
+def path_for(key: object, suffix: str) -> Path:
+    """No entry outlives the kernels' sources or the compiler."""
+    text = repr((compiler.sources(), compiler.version(), key))
+    return directory() / f"{hashlib.sha256(text.encode()).hexdigest()}.{suffix}"
 
 
 def cubin(kernel: Kernel, arch: int) -> bytes:

@@ -1,7 +1,9 @@
 """One GPU with the kernels that have been loaded onto it."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ from lstm_ext import _native
 from lstm_ext.backends.cuda import planner
 from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
+
+Chooser = Callable[[Problem, int, Gpu], Plan]
 
 _LARGEST_CLUSTER = 16
 # A green context promises only that this many of its multiprocessors can form a cluster.
@@ -23,6 +27,7 @@ class Settings(NamedTuple):
     chunk_bytes: int
     call_bytes: int
     own_product_cycles: int
+    trial: bool  # the pass will be run again, so it spends and keeps nothing
 
 
 class Device:
@@ -41,8 +46,9 @@ class Device:
         self.arch = 10 * self.native.major() + self.native.minor()
         self.targets: dict[Hashable, _native.CudaTarget] = {}  # by all that a call's depends on
         self.recurrence = lru_cache(maxsize=4096)(self._recurrence)
-        self.choose: Callable[[Problem, int, Gpu], Plan] | None = None  # in place of the planner
+        self.measured: dict[Hashable, _native.Recurrence] = {}  # by tuning.Shape
         self._build = build
+        self._choose: Chooser | None = None
         self._lock = threading.RLock()
         self._gpus: dict[int, Gpu] = {}
         self._support: dict[Dtype, _native.Support] = {}
@@ -51,7 +57,19 @@ class Device:
     def forget_choices(self) -> None:
         """Ask the planner again at the next call."""
         self.targets.clear()
+        self.measured.clear()
         self.recurrence.cache_clear()
+
+    @contextmanager
+    def choosing(self, choose: Chooser) -> Iterator[None]:
+        """In place of the planner, for checks and benchmarks."""
+        usual, self._choose = self._choose, choose
+        self.forget_choices()
+        try:
+            yield
+        finally:
+            self._choose = usual
+            self.forget_choices()
 
     def support(self, dtype: Dtype) -> _native.Support:
         with self._lock:
@@ -77,13 +95,19 @@ class Device:
             self._gpus[count] = Gpu(self.arch, count, shared_bytes, clusters, cooperative)
         return self._gpus[count]
 
-    def load(self, plan: Plan, gpu: Gpu) -> _native.Recurrence:
+    def load(self, plan: Plan, gpu: Gpu, cubin: bytes | None = None) -> _native.Recurrence:
         kernel, geometry = key = plan.kernel(), plan.geometry(gpu)
         with self._lock:
             if key not in self._loaded:
-                cubin = self._build(kernel, self.arch)
+                cubin = cubin or self._build(kernel, self.arch)
                 self._loaded[key] = _native.Recurrence(self.native, cubin, geometry)
             return self._loaded[key]
 
+    def load_all(self, plans: list[Plan], gpu: Gpu) -> dict[Plan, _native.Recurrence]:
+        """They are compiled side by side."""
+        with ThreadPoolExecutor() as pool:
+            cubins = pool.map(lambda plan: self._build(plan.kernel(), self.arch), plans)
+        return {p: self.load(p, gpu, cubin) for p, cubin in zip(plans, cubins, strict=True)}
+
     def _recurrence(self, problem: Problem, batch: int, gpu: Gpu) -> _native.Recurrence:
-        return self.load((self.choose or planner.choose)(problem, batch, gpu), gpu)
+        return self.load((self._choose or planner.choose)(problem, batch, gpu), gpu)

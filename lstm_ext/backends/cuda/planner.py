@@ -29,14 +29,15 @@ def candidates(problem: Problem, gpu: Gpu) -> list[tuple[Plan, Cost]]:
     return [(plan, plan.cost(gpu)) for plan in plans]
 
 
-def describe_choice(problem: Problem, batch: int, gpu: Gpu) -> str:
+def describe_choice(problem: Problem, batch: int, gpu: Gpu, timed: Plan | None = None) -> str:
     leaders = family_leaders(ranked(problem, batch, gpu))
-    plan = leaders[0][0]
+    plan = timed or leaders[0][0]
     ranking = ", ".join(f"{leader.family} {time:.2f}" for leader, time in leaders)
     text = (
         f"{plan.family} kernel for sm_{gpu.arch}, {plan.describe()}"
         f"{', with the input product fused' * plan.geometry(gpu).fuses_input}"
-        f"{', in true float32' * problem.exact}. Modelled microseconds a step: {ranking}."
+        f"{', in true float32' * problem.exact}{', chosen by timing' * bool(timed)}. "
+        f"Modelled microseconds a step: {ranking}."
     )
     if not any(leader.resident for leader, _ in leaders):
         reason = families.resident.obstacle(problem, gpu) or "W_hh does not fit on this GPU's chip"
