@@ -13,6 +13,7 @@ import torch
 
 from benchmarks import plan_table
 from benchmarks.plan_table import Timing
+from lstm_ext.backends.cuda.cost import CYCLES_PER_MICROSECOND
 from lstm_ext.backends.cuda.families import resident_cost as model
 from lstm_ext.backends.cuda.families import resident_weights
 from lstm_ext.backends.cuda.gpus import GPUS
@@ -20,6 +21,9 @@ from lstm_ext.backends.cuda.plan import Gpu
 
 # Errors in log time count as squares up to this, and in proportion beyond it.
 OUTLIER = 0.1
+# A patch holds the tensor cores for this long. Other counts grow with it in any table, and would
+# hide it from plans and GPUs on which it is what matters.
+LEAST_WEIGHTS = {"products": 6 / CYCLES_PER_MICROSECOND}
 
 
 def _columns(rows: list[dict[str, float]]) -> dict[str, torch.Tensor]:
@@ -41,9 +45,10 @@ class Counts:
 
 
 def fit(timings: list[Timing], gpu: Gpu) -> dict[str, float]:
-    """No weight is negative: each is a square."""
+    """No weight is negative: each is a square. Plans count for less the slower they are."""
     counts = Counts(timings, gpu)
     measured = torch.tensor([t.microseconds for t in timings]).double().log()
+    slowness = torch.tensor(plan_table.over_the_best(timings))
     columns = counts.step | counts.sharing
     units = {name: 0.05 / float(column.mean().clamp_min(1e-3)) for name, column in columns.items()}
     units |= {"wire_megabytes": 0.1, "traffic": 1.0}
@@ -51,13 +56,13 @@ def fit(timings: list[Timing], gpu: Gpu) -> dict[str, float]:
     optimizer = torch.optim.LBFGS([roots], max_iter=300, line_search_fn="strong_wolfe")
 
     def weights() -> dict[str, torch.Tensor]:
-        return {name: units[name] * square for name, square in zip(units, roots**2, strict=True)}
+        squares = zip(units, roots**2, strict=True)
+        return {name: LEAST_WEIGHTS.get(name, 0) + units[name] * s for name, s in squares}
 
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        error = torch.nn.functional.huber_loss(
-            counts.predict(weights()).log(), measured, delta=OUTLIER
-        )
+        errors = (counts.predict(weights()).log() - measured) / slowness
+        error = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), delta=OUTLIER)
         error.backward()  # type: ignore[no-untyped-call]
         return error
 

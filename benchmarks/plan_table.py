@@ -13,10 +13,10 @@ from lstm_ext.backends.cuda.families.resident import ResidentPlan
 from lstm_ext.backends.cuda.plan import Dtype, Problem
 
 H100_TABLE = Path(__file__).parent / "plans-h100.csv"
-# The message is recorded because its format differs between versions of the kernels.
+# The last two follow from the others, but differ between versions of the kernels.
 CHOICES = (
     *("units", "rows", "warps", "width", "helper_width", "depth_warps", "held", "blocks_at_once"),
-    "message_bytes",
+    *("message_bytes", "lane_rows"),
 )
 COLUMNS = ["backward", "dtype", "hidden", "batch", "family", *CHOICES, "microseconds"]
 
@@ -24,6 +24,7 @@ COLUMNS = ["backward", "dtype", "hidden", "batch", "family", *CHOICES, "microsec
 @dataclass(frozen=True)
 class TimedPlan(ResidentPlan):
     message_bytes: int = 0
+    lane_rows: int = 0
 
 
 class Timing(NamedTuple):
@@ -54,16 +55,26 @@ def write(path: Path, timings: Iterable[Timing]) -> None:
             table.writerow([*case, plan.family, *choices, f"{microseconds:.3f}"])
 
 
+def _case(timing: Timing) -> tuple[Problem, int]:
+    return timing.plan.problem, timing.batch
+
+
+def _rivals(timings: Iterable[Timing]) -> dict[tuple[Problem, int], list[Timing]]:
+    """By problem and batch, the fastest first."""
+    ordered = sorted(timings, key=lambda timing: (_case(timing), timing.microseconds))
+    return {case: list(group) for case, group in groupby(ordered, _case)}
+
+
+def over_the_best(timings: list[Timing]) -> list[float]:
+    rivals = _rivals(timings)
+    return [t.microseconds / rivals[_case(t)][0].microseconds for t in timings]
+
+
 def regrets(timings: Iterable[Timing], predict: Callable[[Timing], float]) -> list[float]:
     """For each problem and batch, the time of the plan that is predicted best over the best's."""
-
-    def case(timing: Timing) -> tuple[Problem, int]:
-        return timing.plan.problem, timing.batch
-
-    cases = (list(group) for _, group in groupby(sorted(timings, key=case), case))
     return [
-        min(rivals, key=predict).microseconds / min(rival.microseconds for rival in rivals)
-        for rivals in cases
+        min(reversed(rivals), key=predict).microseconds / rivals[0].microseconds  # a tie loses
+        for rivals in _rivals(timings).values()
     ]
 
 

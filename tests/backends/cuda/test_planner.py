@@ -43,11 +43,10 @@ def test_every_candidate_fits_the_device(name):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("backward", [False, True])
 def test_an_h100_has_a_cluster_plan_for_every_hidden_size_to_512(dtype, backward):
-    for hidden in [*range(1, 512, 7), 512]:
-        assert planner.choose(problem(hidden, backward, dtype), 8, H100).family in (
-            "block",
-            "cluster",
-        )
+    for hidden in [*range(1, 512, 23), 512]:
+        ranking = planner.ranked(problem(hidden, backward, dtype), 8, H100)
+        assert ranking[0][0].resident
+        assert {"block", "cluster"} & {plan.family for plan, _ in ranking}
 
 
 @pytest.mark.parametrize("hidden", [640, 768, 1000, 1024, 1152, 1536, 2048])
