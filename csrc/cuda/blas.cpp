@@ -49,10 +49,12 @@ void BlasLibrary::give_back(const Handle& handle) const {
 }
 
 i64 Blas::workspace_for(const Multiplication& product) {
-  constexpr i64 kLeast = 128 << 10, kMost = 8 << 20, kLeastDepthOfSplit = 512;
-  const i64 result = product.c.rows * product.c.columns * size_of(wide(product.c.first.dtype));
-  const i64 splits = lesser(product.a.columns / kLeastDepthOfSplit, kMost / greater(result, 1));
-  return kLeast + (splits > 1 ? splits * result : 0);
+  constexpr i64 kLeast = 1 << 20, kMost = 32 << 20, kLeastDepthOfSplit = 512;
+  const auto& [c, a, b, add] = product;
+  const i64 result = c.rows * c.columns * size_of(wide(c.first.dtype));
+  const i64 operands = (a.rows + b.columns) * a.columns * size_of(a.first.dtype);
+  const i64 splits = lesser(a.columns / kLeastDepthOfSplit, kMost / 4 / greater(result, 1));
+  return lesser(kMost, kLeast + greater(operands / 8, splits > 1 ? splits * result : 0));
 }
 
 Blas::Blas(const BlasLibrary& library, CUstream stream, void* workspace, i64 workspace_bytes,

@@ -63,7 +63,8 @@ struct Multiplication {
 // Borrows a handle for one pass.
 class Blas {
  public:
-  // Enough for cuBLAS to split this product's depth over the multiprocessors.
+  // Enough for cuBLAS to split this product's depth over the multiprocessors. NVIDIA advises 32 MB
+  // for Hopper, which a product gets once that is small beside its operands.
   static i64 workspace_for(const Multiplication& product);
 
   Blas(const BlasLibrary& library, CUstream stream, void* workspace, i64 workspace_bytes,
