@@ -48,7 +48,7 @@ def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Ite
 
     def call() -> object:
         if problem.backward:
-            return torch.autograd.grad(y, layer.weight_hh_l0, x, retain_graph=True)
+            return torch.autograd.grad(y, layer.get_parameter("weight_hh_l0"), x, retain_graph=True)
         return layer(x)
 
     gpu = device.gpu(problem.dtype)

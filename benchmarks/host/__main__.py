@@ -12,6 +12,10 @@ HERE = Path(__file__).resolve().parent
 _COUNTS = "calls", "launches and products", "peak MB"
 PARTS = {"workloads": _COUNTS, "options": _COUNTS, "eager": ("us",), "compiled": ("us",)}
 
+# Like torch's allocator for a GPU, malloc then keeps what is freed.
+_SETTINGS = os.environ | dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_"), str(1 << 28))
+_SETTINGS["MALLOC_MMAP_THRESHOLD_"] = str(32 << 20)
+
 Table = dict[str, list[float]]
 
 
@@ -23,9 +27,7 @@ def measure(checkouts: list[Path], parts: list[str]) -> list[dict[str, Table]]:
         subprocess.run([*build, library, str(HERE / "idle_gpu.cpp")], check=True)
         command = [sys.executable, str(HERE / "worker.py"), library, *parts]
         return [
-            json.loads(
-                subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(path)})
-            )
+            json.loads(subprocess.check_output(command, env=_SETTINGS | {"PYTHONPATH": str(path)}))
             for path in checkouts
         ]
 

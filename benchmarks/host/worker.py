@@ -86,8 +86,9 @@ def count(library: ctypes.CDLL, call: Call) -> list[float]:
 
 def microseconds(call: Call) -> float:
     """The best of many short turns, since other work on the machine can only add to one."""
-    turns = []
-    for _ in range(100):
+    call()
+    turns, end = [], time.perf_counter() + 2
+    while time.perf_counter() < end:
         start = time.perf_counter()
         for _ in range(20):
             call()

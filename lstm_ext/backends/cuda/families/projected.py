@@ -125,12 +125,14 @@ class ProjectedPlan(Plan):
         return 2 * (self.blocks**2 * self.owned_quads + self.quads) * 8 * self.parts
 
     def kernel(self) -> Kernel:
-        team = {"EXCHANGE": "kGrid", "WARPS": _WARPS, "HELPER_WIDTH": 0, "WORKER_REGISTERS": 0}
+        team = {"WARPS": _WARPS, "HELPER_WIDTH": 0, "WORKER_REGISTERS": 0}
         macros = self.problem.macros(fuses_input=False, projects=True) | self.choices(
             *("units", "rows", "width", "owner_lanes", "depth_warps", "group_chunks"),
             *("widening_held", "narrowing_held", "shared_bytes", "wire_bytes"),
         )
-        return self.kernel_in("projected", {**macros, **team, "OUTPUT": self.problem.output})
+        return self.kernel_in(
+            "projected", macros | team | {"EXCHANGE": "kGrid", "OUTPUT": self.problem.output}
+        )
 
     def geometry(self, gpu: Gpu) -> Geometry:
         return Geometry(
