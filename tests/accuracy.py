@@ -3,7 +3,7 @@
 from lstm_ext.accuracy import errors, measure, precision
 from tests.cases import Sample
 
-__all__ = ["check", "errors", "precision"]
+__all__ = ["check", "errors", "measure", "precision"]
 
 
 def check(case, device, seeds=3, state_dict=None):

@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -34,6 +35,13 @@ def seeded():
 def no_remembered_routes():
     """Tests change what routing and validation would find."""
     stack.repeated.clear()
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Dynamo makes sizes dynamic once it has seen them change, and recompiles only so often."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture

@@ -221,7 +221,6 @@ def test_asking_for_gradients_says_why_there_are_none(asked, compile):
 
 @both_forms
 def test_compiled_calls_use_the_packed_weights(int8):
-    torch.compiler.reset()
     for frozen in freeze(nn.LSTM(7, 20), int8), freeze(nn.LSTM(7, 20), int8):
         compiled = torch.compile(frozen, fullgraph=True, backend="aot_eager")
         for steps in 4, 5:

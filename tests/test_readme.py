@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/recipes.md", "docs/integrations.md"]
+    "page",
+    ["README.md", "docs/api.md", "docs/recipes.md", "docs/integrations.md", "docs/serving.md"],
 )
 def test_python_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

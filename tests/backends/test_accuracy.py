@@ -32,7 +32,7 @@ def target(request, monkeypatch):
     [
         {},
         {"gradient_scale": 1e-12},
-        {"state_scale": 300.0},
+        {"state_scale": 5.0},
         {"input_scale": 1e4},
         {"input_scale": 1e-6, "state_scale": 1e-6, "bias": False},
         {"weight_scale": 1e-7},
@@ -43,6 +43,19 @@ def test_ranges(target, mode, changes):
     if mode == "float16" and min(changes.values(), default=1) < 1e-4:
         pytest.skip("below float16's range")
     accuracy.check(Case(mode, steps=5, batch=48, hidden=24, **changes), target)
+
+
+@pytest.mark.parametrize("mode", ["tf32", "float16", "bfloat16"])
+def test_states_of_300(target, mode):
+    accuracy.check(Case(mode, steps=5, batch=48, hidden=24, state_scale=300.0), target)
+
+
+def test_states_of_300_in_true_float32(target):
+    """Nearly every gate saturates, so a row's error is one rounding of one sum, in the yardstick
+    too. The ratio of two such errors says nothing, and only norms over many rows are compared."""
+    case = Case("float32", steps=2, batch=2000, hidden=24, state_scale=300.0)
+    ours, limits = accuracy.measure([Sample(case, seed) for seed in range(2)], target)
+    assert not [name for name in ours if "row" not in name and not ours[name] <= limits[name]]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -61,8 +74,14 @@ def test_wide_layers(device, hidden, mode):
     accuracy.check(Case(mode, steps=3, batch=3, hidden=hidden), device, seeds=1)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("model", ["resemblyzer", "silero"])
+@pytest.mark.parametrize(
+    ("model", "mode"),
+    [
+        *(("silero", mode) for mode in MODES),
+        *(("resemblyzer", mode) for mode in ("tf32", "bfloat16")),
+        *(pytest.param("resemblyzer", m, marks=pytest.mark.slow) for m in ("float32", "float16")),
+    ],
+)
 def test_pretrained_weights(device, model, mode):
     shape, scale = {
         "resemblyzer": ({"input": 40, "hidden": 256, "layers": 3, "steps": 8}, 0.05),

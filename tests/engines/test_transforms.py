@@ -23,11 +23,6 @@ EVERY_OPTION = {"reverse": True, "peephole": True, "forget_gate": False, "save_m
 STRUCTURE = "test_schema", "test_faketensor"
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.fixture
 def modules(real_device):
     """cuDNN has no higher derivatives, so the stock side goes without it."""

@@ -8,7 +8,8 @@ from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Problem
 from tests.backends.cuda.assembler import compile_cleanly
 
-CARDS = ["T4", "A100", "RTX 3090", "L4", "H100", "B200", "RTX 5090"]
+CARDS = ["T4", "A100", "L4", "H100", "RTX 5090"]
+CARDS += [pytest.param(card, marks=pytest.mark.slow) for card in ("RTX 3090", "B200")]
 EVERY_OPTION = {
     "packed": True,
     "ragged": True,

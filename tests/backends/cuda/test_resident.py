@@ -122,7 +122,9 @@ def test_no_plan_for_a_workload_spills(name):
 
 
 @pytest.mark.parametrize("hidden", [64, 128, 256, 512, 1024, 2048])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "float16", pytest.param("bfloat16", marks=pytest.mark.slow)]
+)
 def test_no_plan_for_the_sweep_spills(dtype, hidden):
     config, dtype = Config(hidden, hidden), getattr(torch, dtype)
     for plan in {plan for batch in (16, 64, 256) for plan in planned(config, dtype, batch)}:
