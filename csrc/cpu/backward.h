@@ -169,6 +169,15 @@ class BackwardWorker {
                            into_rows(d_unprojected_, vectors_ * kLanes<Real>));
   }
 
+  // A normalised row is read all at once, and then nothing is for a long time.
+  void prefetch_gates(i64 index) const {
+    if (!d_.gates || index >= i64(lane.lines.size())) return;
+    const Array gates = d_.gates + lane.line(index) * layer_.gate_width();
+    for (i64 byte = 0; byte < layer_.gate_width() * size_of(gates.dtype); byte += kCacheLine) {
+      __builtin_prefetch(static_cast<const char*>(gates.data) + byte);
+    }
+  }
+
   void differentiate(i64 index, i64 slot, int slice) {
     const GateWeights<Real>& gates = weights_.gates;
     const i64 line = lane.line(index), hidden = layer_.hidden;
@@ -196,6 +205,7 @@ class BackwardWorker {
 
     if (layer_.normalized()) {
       V* const products = normalizing_[slice];
+      prefetch_gates(index + 1);
       for (int block = 0; block < gates.slots; ++block) {
         read_row<Real>(products + block * vectors_, saved + block * gate_stride, hidden);
       }

@@ -70,7 +70,7 @@ class NormalizedRow {
       cell_means.add(dz[v] = d_shifted * weights_.gains[v].cell, n);
       if (h) h[v] = full.step.h;
     }
-    cell_means.close(hidden_);
+    cell_means.close(unit_share_);
 
     Means input_means, recurrent_means;
     for (i64 v = 0; v < vectors_; ++v) {
@@ -91,8 +91,8 @@ class NormalizedRow {
         recurrent_means.add(d[gate] * gains.recurrent[gate], n_recurrent);
       }
     }
-    input_means.close(kGates * hidden_);
-    recurrent_means.close(kGates * hidden_);
+    input_means.close(unit_share_ / kGates);
+    recurrent_means.close(unit_share_ / kGates);
 
     for (int gate = 0; gate < kGates; ++gate) {
       for (i64 v = 0; v < vectors_; ++v) {
@@ -119,9 +119,9 @@ class NormalizedRow {
       d_sum += d;
       dn_sum += d * n;
     }
-    INLINE void close(i64 count) {
-      d = Math::sum(d_sum) / count;
-      dn = Math::sum(dn_sum) / count;
+    INLINE void close(Real share) {
+      d = Math::sum(d_sum) * share;
+      dn = Math::sum(dn_sum) * share;
     }
     INLINE V gradient(Moments<Real> of, V d_value, V n) const {
       return of.gradient(d_value, n, d, dn);
@@ -150,7 +150,7 @@ class NormalizedRow {
       std::array<Real, Rows> means;
       UNROLL for (int row = 0; row < Rows; ++row) {
         UNROLL for (int block = 1; block < Blocks; ++block) sums[row][0] += sums[row][block];
-        means[row] = Math::sum(sums[row][0]) / Real(Blocks * hidden_);
+        means[row] = Math::sum(sums[row][0]) * (unit_share_ / Blocks);
       }
       return means;
     };
@@ -181,6 +181,7 @@ class NormalizedRow {
 
   const GateWeights<Real>& weights_;
   const i64 hidden_, vectors_;
+  const Real unit_share_ = Real(1) / hidden_;
   const V *const input_, *const recurrent_;
   Moments<Real> input_moments_, recurrent_moments_;
 };
