@@ -42,7 +42,9 @@ class RoundedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
         dy = round_operand(dy, ctx.mode)
-        return dy @ ctx.weight, dy.flatten(0, -2).t() @ ctx.x.flatten(0, -2), None
+        # A norm of zeros magnifies dy, which may overflow float16 where it only meets those zeros.
+        used = dy.where(ctx.x.any(-1, keepdim=True), 0)
+        return dy @ ctx.weight, used.flatten(0, -2).t() @ ctx.x.flatten(0, -2), None
 
 
 def yardstick(sample: Any, device: str) -> Results:
