@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import get_args
 
 import torch
@@ -33,11 +32,12 @@ def rivals(problem: Problem, batch: int, gpu: Gpu) -> list[Plan]:
 
 
 def kernel_microseconds(call: Callable[[], object]) -> float:
-    """Of the recurrence's launches alone."""
+    """Of the recurrence's launches alone, in the mean."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        call()
+        for _ in range(RUNS):
+            call()
         torch.cuda.synchronize()
-    return float(sum(event.device_time for event in profiler.events() if event.name == "run"))
+    return float(sum(e.device_time for e in profiler.events() if e.name == "run")) / RUNS
 
 
 def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Iterator[Timing]:
@@ -55,7 +55,7 @@ def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Ite
     for plan in device.load_all(rivals(problem, batch, gpu), gpu):
         with device.choosing(lambda *_, plan=plan: plan):
             call()
-            microseconds = median(kernel_microseconds(call) for _ in range(RUNS))
+            microseconds = kernel_microseconds(call)
         assert isinstance(plan, ResidentPlan)
         yield Timing(plan, batch, microseconds / steps)
 

@@ -246,8 +246,13 @@ def test_copies_keep_options(clone):
     assert_same(twin, lstm, torch.randn(4, 3, 5))
 
 
-def test_modules_saved_by_the_first_release_open():
-    saved = (Path(__file__).parent / "data" / "modules_0.1.pt").read_bytes()
+class StoredSubclass(nn.LSTM):
+    """A stored file names it."""
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_modules_saved_by_each_release_open(release):
+    saved = (Path(__file__).parent / "data" / f"modules_{release}.pt").read_bytes()
     for module, x, expected in torch.load(io.BytesIO(saved), weights_only=False):
         torch.testing.assert_close(module(x), expected)
 
