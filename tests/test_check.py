@@ -57,7 +57,9 @@ def test_rows_run_their_own_family(cuda, monkeypatch):
     monkeypatch.setattr(check, "GPU_SHAPES", [trial.Case("tf32", 40, 8)])
     monkeypatch.setattr(trial, "speedup", lambda *_: 1.0)
     monkeypatch.setattr(trial, "CHECKED_STEPS", 4)
-    index = 0 if cuda == "cuda" else -1
-    rows = list(check.gpu_rows(backend.properties(index, "float32")))
-    for row in rows[: -len(check.AS_PLANNED)]:
-        assert check.run_row(row, cuda)
+    gpu, loaded = backend.properties(0, "float32"), backend.open_device(0)._loaded
+    rows = list(check.gpu_rows(gpu))[: -len(check.AS_PLANNED)]
+    check.compile_ahead(rows, gpu)
+    count = len(loaded)
+    assert all(check.run_row(row, cuda) for row in rows)
+    assert len(loaded) == count

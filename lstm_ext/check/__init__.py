@@ -5,8 +5,10 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ import torch
 from lstm_ext import accuracy
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend, compiler, planner
-from lstm_ext.backends.cuda.plan import Gpu, Problem
+from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
 from lstm_ext.check import trial
 from lstm_ext.check.trial import Case
 from lstm_ext.core.version import __version__
@@ -51,24 +53,38 @@ def machine(device: str) -> str:
     return f"{hardware}, torch {torch.__version__}"
 
 
+def _problem(case: Case, backward: bool) -> Problem:
+    config, dtype = case.layer("meta").fused_config(), accuracy.MODES[case.mode]
+    rows = False, case.ragged, case.ragged
+    return backend.problems(config, dtype, backward, case.mode == "float32", False, *rows)[0]
+
+
 def leaders(case: Case, gpu: Gpu) -> dict[str, float]:
     """Each family that has a plan for the forward pass, with its time over the best one's."""
-    dtype: Any = str(accuracy.MODES[case.mode]).removeprefix("torch.")
-    options = dict.fromkeys(("ragged", "resets"), case.ragged)
-    options |= {"gru": case.gru, "layer_norm": case.layer_norm}
-    problem = Problem(False, dtype, case.input, case.hidden, case.input, 1 + case.ragged, **options)
-    best = planner.family_leaders(planner.ranked(problem, case.batch, gpu))
+    best = planner.family_leaders(planner.ranked(_problem(case, False), case.batch, gpu))
     return {plan.family: time / best[0][1] for plan, time in best}
+
+
+def _best_of(family: str, problem: Problem, batch: int, gpu: Gpu) -> Plan:
+    """Or of all, if the family has no plan."""
+    plans = [plan for plan, _ in planner.ranked(problem, batch, gpu)]
+    return next((plan for plan in plans if plan.family == family), plans[0])
 
 
 @contextmanager
 def _forcing(family: str) -> Iterator[None]:
-    def choose(problem: Problem, batch: int, gpu: Gpu) -> Any:
-        plans = [plan for plan, _ in planner.ranked(problem, batch, gpu)]
-        return next((plan for plan in plans if plan.family == family), plans[0])
-
-    with backend.open_device(0).choosing(choose):
+    with backend.open_device(0).choosing(partial(_best_of, family)):
         yield
+
+
+def compile_ahead(rows: list[Row], gpu: Gpu) -> None:
+    """Side by side, since compiling is most of the check's time."""
+    plans = [
+        _best_of(name, _problem(case, backward), case.batch, gpu)
+        for (name, case, _), backward in product(rows, (False, True))
+    ]
+    with suppress(RuntimeError):  # its row will report it
+        backend.open_device(0).load_all(plans, gpu)
 
 
 def gpu_rows(gpu: Gpu) -> Iterator[Row]:
@@ -115,14 +131,14 @@ def main() -> bool:
     if device == "cuda":
         gpu = backend.properties(0, "float32")
         print(f"CUDA {torch.version.cuda}, NVRTC {'.'.join(map(str, compiler.version()))}, {gpu}")
+        compile_ahead(rows := list(gpu_rows(gpu)), gpu)
     else:
         print("There is no GPU that the kernels serve, so this checks those for the CPU.")
+        rows = list(cpu_rows())
     print("\n" + _COLUMNS("kernels", "units x rows", _FIGURES("error", "of limit", "speed-up", "")))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        passed = [
-            run_row(row, device) for row in (gpu_rows(gpu) if device == "cuda" else cpu_rows())
-        ]
+        passed = [run_row(row, device) for row in rows]
     print(
         "\nThe error is the output's, against float64. 'Of limit' is the worst of all results and\n"
         "gradients under the accuracy rule. The speed-up is a training call's over torch's layer,\n"
