@@ -3,8 +3,8 @@
 namespace lstm::cuda {
 namespace {
 
-// For memory that is never touched. It is not null, and as well aligned as the real one.
-void* const kNowhere = reinterpret_cast<void*>(Arena::kGrain);
+// For memory that is never touched. It is well aligned, and no window's origin can make it null.
+void* const kNowhere = reinterpret_cast<void*>(1ull << 56);
 
 }  // namespace
 
