@@ -38,8 +38,7 @@ inline u32 largest_in_warp(u32 value) {
   }
   return value;
 }
-inline void sync_named(int name, int threads) { emulator::come_to_named(name, threads, true); }
-inline void arrive_named(int name, int threads) { emulator::come_to_named(name, threads, false); }
+using emulator::sync_named;
 template <int Count>
 void take_registers() {
   emulator::set_registers(Count, true);

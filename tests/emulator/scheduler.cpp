@@ -160,7 +160,7 @@ void sync_warp() {
 void sync_block() { arrive(current->block->barrier); }
 void sync_cluster() { arrive(cluster_barrier); }
 
-void come_to_named(int name, int threads, bool wait) {
+void sync_named(int name, int threads) {
   if (name < 1 || name > 15 || threads % 32 || !threads) return fail("a bad named barrier");
   if (arrive(current->warp->barrier)) {
     NamedBarrier& named = current->block->named[name];
@@ -173,7 +173,7 @@ void come_to_named(int name, int threads, bool wait) {
     named.present = named.barrier.release_if_full() ? 0 : named.present | bit;
   }
   const u32& round = current->block->named[name].barrier.round;
-  if (wait && round == current->result) wait_for_change(round);
+  if (round == current->result) wait_for_change(round);
 }
 
 void set_registers(int count, bool more) {

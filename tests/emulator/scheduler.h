@@ -25,7 +25,7 @@ void fail(const char* why);
 void sync_warp();
 void sync_block();
 void sync_cluster();
-void come_to_named(int name, int threads, bool wait);
+void sync_named(int name, int threads);
 void set_registers(int count, bool more);
 u32 shuffle(u32 value, int lane);
 

@@ -35,10 +35,6 @@ INLINE void sync_warp() { __syncwarp(); }
 INLINE void sync_named(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
-// Counts without waiting. The warp must not come to this barrier again before it has opened.
-INLINE void arrive_named(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 // For sm_90a. Every warp of a warpgroup sets the same count, a multiple of 8 from 24 to 256.
 template <int Count>
 INLINE void take_registers() {

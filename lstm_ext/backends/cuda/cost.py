@@ -32,15 +32,13 @@ class StepCost:
     wave: float  # for teams that run together
     per_row: float  # on resources that the whole GPU shares
     extra_per_row: float  # for work outside the kernel
-    fixed: float = 0
-    least: float = 0
 
     def __call__(self, batch: int) -> float:
         waves = ceil_div(self.directions * ceil_div(batch, self.team_rows), self.teams_at_once)
         rows = batch * self.directions
         kernel = max(waves * self.wave, rows * self.per_row)
         # The small term breaks ties in favour of the shorter chain.
-        cycles = max(self.least, kernel + rows * self.extra_per_row + self.fixed) + self.wave / 100
+        cycles = kernel + rows * self.extra_per_row + self.wave / 100
         return cycles / CYCLES_PER_MICROSECOND
 
 
