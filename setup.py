@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sysconfig
@@ -29,22 +30,25 @@ def translation_units() -> dict[str, tuple[Path, str]]:
     driver_header = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
     includes = pybind11.get_include(), sysconfig.get_path("include"), str(driver_header)
     host_flags = " ".join(f"-isystem {shlex.quote(path)}" for path in includes)
-    kernels = SOURCES / "cpu" / "kernels.cpp"
+    kernels = sorted(SOURCES.rglob("kernels.cpp"))  # built once for each instruction set
     units = {
         f"{source.parent.name}_{source.stem}.o": (source, host_flags)
         for source in sorted(SOURCES.rglob("*.cpp"))
-        if source != kernels
+        if source not in kernels
     }
     for name, flags in INSTRUCTION_SETS.items():
-        units[f"{name}.o"] = kernels, f"{flags} {KERNEL_FLAGS} -DINSTRUCTION_SET={name}"
+        for source in kernels:
+            own_flags = f"{flags} {KERNEL_FLAGS} -DINSTRUCTION_SET={name}"
+            units[f"{source.parent.name}_{name}.o"] = source, own_flags
     return units
 
 
 def write_kernel_sources(path: Path) -> None:
     """What NVRTC will need, as the initialiser of a map from name to text."""
-    shared = ["portable.h", "sequence.h", "layer.h", "cell.h", "normalized_cell.h"]
-    shared += ["cuda/launch.h", "cuda/chores.h"]
-    files = [*(SOURCES / name for name in shared), *sorted(SOURCES.glob("cuda/kernels/**/*.cu*"))]
+    files = sorted(SOURCES.rglob("*.cu*"))
+    for file in files:  # grows by the headers that the kernels share with the host
+        included = re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)
+        files += [SOURCES / name for name in included if SOURCES / name not in files]
     text = "".join(
         f'{{"{f.relative_to(SOURCES)}", R"file({f.read_text()})file"}},\n' for f in files
     )

@@ -11,7 +11,7 @@ from benchmarks import calls, memory, models, workloads
 from benchmarks.calls import Call
 from benchmarks.report import Row
 from benchmarks.workloads import DEVICE, Workload
-from lstm_ext import stopwatch
+from lstm_ext.diagnostics import stopwatch
 
 THREADS = torch.get_num_threads()
 USUAL = "eager" if DEVICE == "cuda" else f"{THREADS} thread{'s' * (THREADS > 1)}"

@@ -7,7 +7,7 @@ import tempfile
 
 from benchmarks import calls, report
 from benchmarks.workloads import DEVICE, Workload
-from lstm_ext import stopwatch
+from lstm_ext.diagnostics import stopwatch
 
 
 def in_this_process(hidden: int) -> float:

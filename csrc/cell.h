@@ -14,6 +14,13 @@ constexpr int kPeepholes = 3;  // i, f, o
 // Gradients that are plain sums over steps and rows: the biases', then the peepholes'.
 constexpr int kSums = kGates + kPeepholes;
 
+// Whether c is a state of its own. Otherwise it is h, and its gradient is part of h's.
+INLINE constexpr bool has_cell_state(CellKind kind) { return kind == CellKind::kLstm; }
+// Whether |h| <= 1 after any step. Otherwise it may stay as large as h0.
+INLINE constexpr bool h_is_bounded(CellKind kind) { return kind == CellKind::kLstm; }
+// Whether every gate is the sum of both GEMMs, so that both take the same dz in backward.
+INLINE constexpr bool sums_gemms(CellKind kind) { return kind == CellKind::kLstm; }
+
 // A weight or bias is this many blocks of `hidden` rows.
 INLINE constexpr int weight_blocks(CellKind kind) { return kind == CellKind::kGru ? 3 : kGates; }
 // The block of W_ih and b_ih, or of W_hh and b_hh, that feeds a gate. Negative for none.

@@ -50,15 +50,15 @@ struct Direction {
   Array h0, c0, h_n, c_n;
   Array dh0, dc0, dh_n, dc_n;
   Array h0_copy, c0_copy;  // forward fills them; backward gets the first as h0, and no c0
-  // This direction's columns of [lines, directions * output]. Backward has y only if it must
+  // This direction's columns of [tokens, directions * output]. Backward has y only if it must
   // recompute the gates, and otherwise rebuilds h from `gates` and `cells`.
   Array y, dy;
-  // Likewise of [lines, directions * hidden]: the cell state after each step, zero in the padding.
+  // Likewise of [tokens, directions * hidden]: the cell state after each step, zero in the padding.
   Array c_steps, dc_steps;
-  // [lines, gate_width()] pre-activations without bias; null to recompute them. With layer
+  // [tokens, gate_width()] pre-activations without bias; null to recompute them. With layer
   // normalisation they are W_ih x, then W_hh h, as they were before it.
   Array gates;
-  Array cells;  // [lines, hidden] the cell state that entered each step
+  Array cells;  // [tokens, hidden] the cell state that entered each step
 };
 
 class WeightStore;
@@ -85,9 +85,9 @@ struct Layer {
 
   // The h that feeds step t, before recurrent dropout: null stands for zeros.
   INLINE Array previous_h(const Direction& d, const Sequence& s, const Track& track, i64 t) const {
-    if (!track.active(t) || track.cut(s, t)) return {nullptr, dtype};
+    if (!track.active(t) || track.is_reset(s, t)) return {nullptr, dtype};
     if (t == track.first()) return d.h0 + s.origin(track.row) * output;
-    return d.y + s.line(track.before(t), track.row) * y_stride();
+    return d.y + s.token(track.before(t), track.row) * y_stride();
   }
 };
 

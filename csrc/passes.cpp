@@ -32,13 +32,13 @@ Passes::Passes(py::handle call, const std::vector<std::string>& weight_fields,
   Layer& whole = blank_.whole;
   whole.dtype = dtype_of(call.attr("dtype"));
   whole.sequence = {field<i64>(call, "steps"), field<i64>(call, "batch"),
-                    field<i64>(call, "lines")};
+                    field<i64>(call, "tokens")};
   whole.input = field<i64>(config, "input_size");
   whole.hidden = field<i64>(config, "hidden_size");
   whole.output = field<i64>(config, "proj_size");
   if (whole.output == 0) whole.output = whole.hidden;
   whole.directions = field<bool>(config, "bidirectional") ? 2 : 1;
-  whole.kind = field<bool>(config, "is_gru") ? CellKind::kGru : CellKind::kLstm;
+  whole.kind = static_cast<CellKind>(field<int>(config, "kind"));
   whole.forget_gate = field<bool>(config, "forget_gate");
   whole.keep_scale = scale_of_kept(field<double>(config, "recurrent_dropout"));
   whole.direction[0].reverse = field<bool>(config, "reverse");
@@ -92,15 +92,15 @@ void Passes::read_rows(Stack& stack, py::handle rows, const Tensors& tensors) co
   }
   whole.direction[0].keep = tensors.table<bool>(rows.attr("keep"), input_sizes_[kH0]);
   stack.passed =
-      tensors.table<bool>(rows.attr("passed"), (stack.layers - 1) * s.lines * whole.y_stride());
+      tensors.table<bool>(rows.attr("passed"), (stack.layers - 1) * s.tokens * whole.y_stride());
 }
 
-Array Passes::read_lines(Tensors& tensors, py::handle tensor, i64 width, Strides& strides) const {
+Array Passes::read_tokens(Tensors& tensors, py::handle tensor, i64 width, Strides& strides) const {
   const Sequence& s = blank_.whole.sequence;
   strides = {s.batch * width, width};
   if (tensor.is_none()) return {nullptr, blank_.whole.dtype};
-  const TensorView view = tensors.strided(tensor, s.lines * width);
-  // An axis of one line has any stride. Of two axes, the first counts rows unless there is just
+  const TensorView view = tensors.strided(tensor, s.tokens * width);
+  // An axis of one token has any stride. Of two axes, the first counts rows unless there is just
   // one.
   const int step_axis = view.rank == 3 ? batch_first_ : s.batch == 1 ? 0 : -1;
   const int row_axis = view.rank == 3 ? !batch_first_ : 0;
@@ -118,7 +118,7 @@ Stack Passes::open(py::handle rows, const py::tuple& inputs, Tensors& tensors) c
         read_weights([&](size_t at) { return tensors.input(item(inputs, at), input_sizes_[at]); });
   }
   Layer& whole = stack.whole;
-  whole.x = read_lines(tensors, item(inputs, kX), whole.input, whole.x_strides);
+  whole.x = read_tokens(tensors, item(inputs, kX), whole.input, whole.x_strides);
   return stack;
 }
 
@@ -133,7 +133,7 @@ void Passes::attach(Stack& stack, Array saved, i64 size) const {
   whole.x_copy = at(x_);
   stack.outputs = at(outputs_);
   stack.keeps_every_output =
-      outputs_.second == stack.layers * whole.sequence.lines * whole.y_stride();
+      outputs_.second == stack.layers * whole.sequence.tokens * whole.y_stride();
 }
 
 void Passes::forward(const Target& target, py::handle rows, const py::tuple& inputs,
@@ -144,8 +144,8 @@ void Passes::forward(const Target& target, py::handle rows, const py::tuple& inp
   stack.whole.store = store;
   Direction& d = stack.whole.direction[0];
   d.h0 = tensors.input(item(inputs, kH0), input_sizes_[kH0]);
-  d.c0 = stack.whole.kind == CellKind::kGru ? d.h0
-                                            : tensors.input(item(inputs, kC0), input_sizes_[kC0]);
+  d.c0 =
+      has_cell_state(stack.whole.kind) ? tensors.input(item(inputs, kC0), input_sizes_[kC0]) : d.h0;
   d.y = tensors.output(item(outputs, kY));
   d.h_n = tensors.output(item(outputs, kHn));
   d.c_n = tensors.output(item(outputs, kCn));
@@ -176,11 +176,11 @@ void Passes::backward(const Target& target, py::handle rows, const py::tuple& in
     const py::handle gradient = item(incoming, output);
     return gradient.is_none() || TensorView(gradient).data ? gradient : py::handle(Py_None);
   };
-  d.dy = read_lines(tensors, given(kY), whole.y_stride(), whole.dy_strides);
+  d.dy = read_tokens(tensors, given(kY), whole.y_stride(), whole.dy_strides);
   d.dh_n = tensors.input(given(kHn), input_sizes_[kH0]);
   d.dc_n = tensors.input(given(kCn), input_sizes_[kC0]);
   d.dc_steps =
-      tensors.input(given(kCSteps), whole.sequence.lines * whole.directions * whole.hidden);
+      tensors.input(given(kCSteps), whole.sequence.tokens * whole.directions * whole.hidden);
   run(target, lstm::backward, stack, tensors);
 }
 

@@ -36,7 +36,7 @@ class Passes {
   std::vector<Weights> read_weights(const Read& read) const;
   // Points the stack into the saved tensor, as forward does to fill it.
   void attach(Stack& stack, Array saved, i64 size) const;
-  Array read_lines(Tensors& tensors, py::handle tensor, i64 width, Strides& strides) const;
+  Array read_tokens(Tensors& tensors, py::handle tensor, i64 width, Strides& strides) const;
 
   Stack blank_{};
   bool batch_first_;

@@ -22,7 +22,7 @@ using i64 = long long;
 
 INLINE constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
-INLINE constexpr i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
-INLINE constexpr i64 greater(i64 a, i64 b) { return a < b ? b : a; }
+INLINE constexpr i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE constexpr i64 max(i64 a, i64 b) { return a < b ? b : a; }
 
 }  // namespace lstm

@@ -6,7 +6,7 @@
 
 namespace lstm {
 
-// Steps are counted in 32 bits, which shortens the GPU's time loops. Lines and rows are not.
+// Steps are counted in 32 bits, which shortens the GPU's time loops. Tokens and rows are not.
 using Time = int;
 constexpr Time kMostSteps = 1 << 30;
 
@@ -15,27 +15,23 @@ struct Strides {
   i64 step, row;
 };
 
-// Inputs, outputs and saved state are matrices with one line for each stored (step, batch row).
+// Inputs, outputs and saved state are matrices with one token for each stored (step, batch row).
 struct Sequence {
-  i64 steps, batch, lines;
+  i64 steps, batch, tokens;
   const i64* order;    // packed only, and null if it was sorted: each row's origin
-  const i64* offsets;  // packed only: the first line of each step, then `lines`
+  const i64* offsets;  // packed only: the first token of each step, then `tokens`
   const i64* lengths;  // null if every row is `steps` long; never null if packed
   const bool* resets;
   i64 reset_step_stride, reset_row_stride;
 
-  INLINE i64 line(Time t, i64 row) const { return (offsets ? offsets[t] : t * batch) + row; }
+  INLINE i64 token(Time t, i64 row) const { return (offsets ? offsets[t] : t * batch) + row; }
   INLINE i64 element(const Strides& strides, Time t, i64 row) const {
     return offsets ? (offsets[t] + row) * strides.row : t * strides.step + row * strides.row;
   }
   // A row's place before packing sorted it. Clamped, since a GPU's table is checked only there.
-  INLINE i64 origin(i64 row) const {
-    return order ? greater(0, lesser(order[row], batch - 1)) : row;
-  }
-  INLINE Time length(i64 row) const {
-    return lengths ? greater(0, lesser(lengths[row], steps)) : steps;
-  }
-  // Padding has lines, which outputs fill with zeros. A packed batch has none.
+  INLINE i64 origin(i64 row) const { return order ? max(0, min(order[row], batch - 1)) : row; }
+  INLINE Time length(i64 row) const { return lengths ? max(0, min(lengths[row], steps)) : steps; }
+  // Padding has tokens, which outputs fill with zeros. A packed batch has none.
   INLINE bool has_padding() const { return lengths && !offsets; }
 };
 
@@ -53,7 +49,7 @@ struct Track {
 
   // Whether the state is zeroed on entering step t. A reset marks the boundary below its step,
   // which a reverse walk crosses one step later.
-  INLINE bool cut(const Sequence& sequence, Time t) const {
+  INLINE bool is_reset(const Sequence& sequence, Time t) const {
     const Time marked = reverse ? t + 1 : t;
     return sequence.resets && t >= 0 && marked < length &&
            sequence.resets[marked * sequence.reset_step_stride +

@@ -59,7 +59,7 @@ class Walk {
   }
 
   bool is_last(int depth) const { return depth + 1 == stack_.layers; }
-  i64 output_size() const { return sequence_.lines * stack_.whole.y_stride(); }
+  i64 output_size() const { return sequence_.tokens * stack_.whole.y_stride(); }
   Array saved_output(int depth) const { return stack_.outputs + depth * output_size(); }
   Buffer allocate() { return backend_.allocate(output_size(), stack_.whole.dtype); }
 
@@ -74,16 +74,16 @@ class Walk {
 
   Layer layer_at(int depth, Array x, Array y, Array dy) const {
     Layer layer = stack_.whole;
-    const i64 batch = sequence_.batch, lines = sequence_.lines;
+    const i64 batch = sequence_.batch, tokens = sequence_.tokens;
     const Strides dense{batch * layer.y_stride(), layer.y_stride()};
     layer.sequence = sequence_;
     layer.x = x;
     if (depth > 0) layer.input = layer.y_stride(), layer.x_strides = dense, layer.x_copy = {};
     if (!is_last(depth)) layer.dy_strides = dense;
-    for (int side = 0; side < layer.directions; ++side) {
-      const int index = depth * layer.directions + side;
-      Direction& d = layer.direction[side] = stack_.whole.direction[0];
-      d.reverse |= side == 1;
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const int index = depth * layer.directions + dir;
+      Direction& d = layer.direction[dir] = stack_.whole.direction[0];
+      d.reverse |= dir == 1;
       d.weights = stack_.weights[index];
       if (!stack_.gradients.empty()) d.gradients = stack_.gradients[index];
       if (d.keep) d.keep += index * batch * layer.output;
@@ -93,11 +93,11 @@ class Walk {
       for (Array* c : {&d.c0, &d.c0_copy, &d.c_n, &d.dc0, &d.dc_n}) {
         *c = *c + index * batch * layer.hidden;
       }
-      d.y = y + side * layer.output;
-      d.dy = dy + side * layer.output;
-      for (Array* c : {&d.c_steps, &d.dc_steps}) *c = *c + side * layer.hidden;
-      d.gates = d.gates + index * lines * layer.gate_width();
-      d.cells = d.cells + index * lines * layer.hidden;
+      d.y = y + dir * layer.output;
+      d.dy = dy + dir * layer.output;
+      for (Array* c : {&d.c_steps, &d.dc_steps}) *c = *c + dir * layer.hidden;
+      d.gates = d.gates + index * tokens * layer.gate_width();
+      d.cells = d.cells + index * tokens * layer.hidden;
     }
     return layer;
   }

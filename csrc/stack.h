@@ -31,7 +31,7 @@ struct Stack {
   // gave them. Otherwise they are after dropout, and the last is left out.
   Array outputs;
   bool keeps_every_output;
-  const bool* passed;  // [layers - 1, lines, y_stride] dropout between layers
+  const bool* passed;  // [layers - 1, tokens, y_stride] dropout between layers
   double passed_scale;
 };
 

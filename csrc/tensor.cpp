@@ -176,7 +176,7 @@ Array Tensors::input(py::handle tensor, i64 size) {
 TensorView Tensors::strided(py::handle tensor, i64 size) {
   const TensorView view = checked(tensor, size);
   const int last = view.rank - 1;
-  // Each line must be as well aligned as in a dense tensor.
+  // Each token must be as well aligned as in a dense tensor.
   const i64 grain = std::gcd(alignment_, view.shape[last] * size_of(dtype_));
   bool is_laid_out = view.shape[last] == 1 || view.strides[last] == 1;
   for (int axis = 0; axis < last; ++axis) {

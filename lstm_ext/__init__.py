@@ -4,10 +4,10 @@
 import torch  # noqa: F401
 
 from lstm_ext import functional, reference
-from lstm_ext.convert import fuse, unfuse
+from lstm_ext.convert.dispatch import disable, enable
+from lstm_ext.convert.fusing import fuse, unfuse
 from lstm_ext.core.version import __version__
-from lstm_ext.dispatch import disable, enable
-from lstm_ext.explanation import explain
+from lstm_ext.diagnostics.explanation import explain
 from lstm_ext.frozen import freeze
 from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
 from lstm_ext.reference import Gates

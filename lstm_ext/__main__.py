@@ -3,8 +3,9 @@
 import argparse
 import sys
 
-from lstm_ext import check, demo
+from lstm_ext import check
 from lstm_ext.core.version import __version__
+from lstm_ext.diagnostics import demo
 
 
 def main() -> None:

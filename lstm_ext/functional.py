@@ -60,7 +60,7 @@ def gru(
 ) -> tuple[_Input, Tensor]:
     """Run a stack of layers, as FusedGRU.forward does. `weights` is laid out as for `lstm`."""
     config = _config_of(
-        weights, training, dropout, recurrent_dropout, is_gru=True, bidirectional=bidirectional,
+        weights, training, dropout, recurrent_dropout, kind=1, bidirectional=bidirectional,
         batch_first=batch_first, reverse=reverse, save_memory=save_memory,
     )  # fmt: skip
     return stack.run(config, _flatten(config, weights), input, hx, lengths, resets)
@@ -95,7 +95,7 @@ def gru_cell(
 ) -> Tensor:
     """Run one step, as FusedGRUCell.forward does."""
     config = _config_of(
-        [weights], training, 0.0, recurrent_dropout, is_cell=True, is_gru=True,
+        [weights], training, 0.0, recurrent_dropout, is_cell=True, kind=1,
         save_memory=save_memory,
     )  # fmt: skip
     return stack.run(config, _flatten(config, [weights]), input, hx)
@@ -109,7 +109,7 @@ def _config_of(
     **flags: Any,
 ) -> Config:
     """The stack that has these weights."""
-    is_gru, is_cell, both = flags.get("is_gru"), flags.get("is_cell"), flags.get("bidirectional")
+    is_gru, is_cell, both = flags.get("kind"), flags.get("is_cell"), flags.get("bidirectional")
     checks.options(
         bool(both), bool(flags.get("reverse")), dropout=dropout, recurrent_dropout=recurrent_dropout
     )
@@ -142,7 +142,7 @@ def _config_of(
         layer_norm=w.weight_ln_ih is not None,
         recurrent_dropout=float(recurrent_dropout * training),
         dropout=float(dropout * training),
-        **{name: bool(flag) for name, flag in flags.items()},
+        **{name: flag if name == "kind" else bool(flag) for name, flag in flags.items()},
     )
 
 

@@ -1,6 +1,6 @@
 """Holds a case to the accuracy rule."""
 
-from lstm_ext.accuracy import errors, measure, precision
+from lstm_ext.check.accuracy import errors, measure, precision
 from tests.cases import Sample
 
 __all__ = ["check", "errors", "measure", "precision"]

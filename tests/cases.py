@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from lstm_ext import FusedGRU, FusedLSTM, reference
-from lstm_ext.accuracy import MODES
+from lstm_ext.check.accuracy import MODES
 from lstm_ext.core.config import group_weights
 from tests.helpers import tensors_in
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lstm_ext import demo
+from lstm_ext.diagnostics import demo
 
 ROOT = Path(__file__).parents[1]
 

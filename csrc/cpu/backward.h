@@ -112,7 +112,7 @@ class BackwardWorker {
   bool awaits_h(i64 index) const {
     const auto [t, slot] = lane.lines[index];
     const Track& track = lane.group[slot];
-    return rebuilds_h_ && t != track.first() && !track.cut(layer_.sequence, t);
+    return rebuilds_h_ && t != track.first() && !track.is_reset(layer_.sequence, t);
   }
 
   // Collects the x and h that fed the chunk, and recomputes its gates if they were not saved.
@@ -240,7 +240,7 @@ class BackwardWorker {
                            into_rows(dh_, layer_.output));
     for (i64 slot = 0; slot < rows; ++slot) {
       lane.drop(dh_.scalars(slot), slot);
-      if (lane.group[slot].cut(layer_.sequence, t)) {
+      if (lane.group[slot].is_reset(layer_.sequence, t)) {
         dh_.zero(slot);
         dc_.zero(slot);
       }
@@ -265,8 +265,7 @@ class BackwardWorker {
       if (feeds_[index]) lane.drop(fed_.scalars(*feeds_[index]), lane.lines[index].slot);
     });
     i64 ready = lines;
-    for (i64 slot = 0; slot < lane.rows; ++slot)
-      ready = lesser(ready, unfed_[slot].value_or(lines));
+    for (i64 slot = 0; slot < lane.rows; ++slot) ready = min(ready, unfed_[slot].value_or(lines));
     gradients.hh.add(multiplier_, dz_, fed_, -waiting_, waiting_ + ready);
     waiting_ = lines - ready;
     for (i64 index = ready; index < lines; ++index) {
@@ -299,7 +298,7 @@ class BackwardWorker {
 template <class Real>
 void backward(const Layer& layer, Processor processor) {
   const Schedule schedule(layer, processor, true);
-  const i64 dx_size = layer.sequence.lines * layer.input;
+  const i64 dx_size = layer.sequence.tokens * layer.input;
   const Memory second_dx(layer.dx && layer.directions == 2 ? dx_size * sizeof(Real) : 0);
   std::vector<Array> dx{layer.dx, {second_dx.data(), kDtypeOf<Real>}};
   dx.resize(layer.directions);

@@ -30,7 +30,7 @@ class Crew {
     const auto run =
         [](const void* erased, int slice, i64 begin, i64 end)
             __attribute__((noinline)) { (*static_cast<const Body*>(erased))(slice, begin, end); };
-    const int slices = lesser(lesser(size_, count), cost / kLeastSliceCost);
+    const int slices = min(min(size_, count), cost / kLeastSliceCost);
     if (slices < 2) return run(&body, 0, 0, count);
     job_.run = run;
     job_.body = &body;

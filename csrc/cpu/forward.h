@@ -100,11 +100,11 @@ class ForwardWorker {
   // Applies resets and dropout to the state that enters step t.
   void enter(i64 t, i64 slot) {
     const Track& track = lane.group[slot];
-    const bool cut = track.cut(layer_.sequence, t);
+    const bool cut = track.is_reset(layer_.sequence, t);
     if (cut) c_.zero(slot);
     read_row<Real>(fed_[slot], cut ? Array{} : h_.array(slot), layer_.output);
     lane.drop(fed_.scalars(slot), slot);
-    write_row<Real>(d_.cells + layer_.sequence.line(t, track.row) * layer_.hidden, c_[slot],
+    write_row<Real>(d_.cells + layer_.sequence.token(t, track.row) * layer_.hidden, c_[slot],
                     layer_.hidden);
   }
 
@@ -173,7 +173,7 @@ class ForwardWorker {
 template <class Real>
 void forward(const Layer& layer, Processor processor) {
   const Schedule schedule(layer, processor, false);
-  const i64 lines = layer.sequence.lines;
+  const i64 lines = layer.sequence.tokens;
   std::optional<ForwardWeights<Real>> own[2];
   const ForwardWeights<Real>* weights[2];
   for (int side = 0; side < layer.directions; ++side) {

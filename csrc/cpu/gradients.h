@@ -106,7 +106,7 @@ void add_up(Array total, i64 size, const std::vector<Array>& parts, int threads)
   constexpr i64 kBlock = 1 << 14;
   const i64 blocks = ceil_div(size, kBlock);
   const auto add_blocks = [&](int thread, int team) {
-    const i64 end = lesser(size, blocks * (thread + 1) / team * kBlock);
+    const i64 end = min(size, blocks * (thread + 1) / team * kBlock);
     for (i64 at = blocks * thread / team * kBlock; at < end; at += kLanes<Real>) {
       Vector<Real> sum = load<Real>(parts[0], at, size - at);
       for (size_t index = 1; index < parts.size(); ++index)

@@ -31,7 +31,7 @@ struct Panels {
   int width = kPanelVectors;
 
   i64 count() const { return ceil_div(vectors, width); }
-  int vectors_in(i64 panel) const { return lesser(vectors - panel * width, width); }
+  int vectors_in(i64 panel) const { return min(vectors - panel * width, width); }
 };
 
 // How a weight matrix W enters a product.
@@ -93,7 +93,7 @@ class PackedWeights {
     const i64 row_bytes = encoding_ == Encoding::kBytes ? (code_words(columns_) + 1) * sizeof(float)
                                                         : columns_ * size_of(weights_.dtype);
     return {static_cast<char*>(weights_.data) + ((gates ? v * block_rows_ : 0) + start) * row_bytes,
-            lesser(block_rows_ - start, kWidth), row_bytes};
+            min(block_rows_ - start, kWidth), row_bytes};
   }
 
   bool needs_packing() const { return memory_.data(); }
@@ -115,18 +115,18 @@ class PackedWeights {
   bool stays_in_place(const Layer& layer) const {
     constexpr i64 kFewLines = 4, kMostLines = 32, kLargeWeights = 1 << 17;
     const Sequence& s = layer.sequence;
-    if (layer.store || s.lines > kMostLines) return false;
+    if (layer.store || s.tokens > kMostLines) return false;
     if (form_ == Form::kPlain) {
       return s.steps <= kFewLines && weights_.dtype == kDtypeOf<Real> && columns_ % kWidth == 0;
     }
-    return s.steps == 1 || s.lines <= kFewLines || rows_ * columns_ >= kLargeWeights;
+    return s.steps == 1 || s.tokens <= kFewLines || rows_ * columns_ >= kLargeWeights;
   }
 
   ColumnScales* all_scales() const { return static_cast<ColumnScales*>(scales_.data()); }
 
   void copy_panel(V* to, i64 panel) const {
     const i64 first = panel * kPanelVectors * kWidth;
-    const i64 count = lesser(columns_ - first, kPanelVectors * kWidth);
+    const i64 count = min(columns_ - first, kPanelVectors * kWidth);
     const auto row = [&](i64 k) { return k < rows_ ? weights_ + (k * columns_ + first) : Array{}; };
     for (i64 k = 0; k < panels_.depth; ++k, to += kPanelVectors) {
       if (encoding_ == Encoding::kReal) read_row<Real>(to, row(k), count);

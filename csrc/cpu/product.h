@@ -16,10 +16,10 @@ class Multiplier {
     if (product_ == Product::kReal) return;
     if (product_ == Product::kBytes && vnni && kMayUseVnni) product_ = Product::kVnni;
     // Big enough for pairs of columns and for pairs of lines.
-    const i64 width = greater(kGates * layer.hidden, layer.input);
+    const i64 width = max(kGates * layer.hidden, layer.input);
     encoded_ = Memory((lines + 1) * (vectors_for<Real>(width) / 2 + 2) * kVectorBytes);
     if (product_ == Product::kPairs) {
-      right_pairs_ = {ceil_div(lines, 2), greater(layer.hidden, layer.input)};
+      right_pairs_ = {ceil_div(lines, 2), max(layer.hidden, layer.input)};
     } else {
       row_scales_ = Memory(lines * sizeof(RowScale));
     }
@@ -40,8 +40,8 @@ class Multiplier {
       for (i64 turn = first_panel; turn <= last_panel; ++turn) {
         const i64 panel = backwards ? first_panel + last_panel - turn : turn;
         const i64 next = turn == last_panel ? panel : backwards ? panel - 1 : panel + 1;
-        const i64 last_tile = lesser(end - panel * tiles.count, tiles.count);
-        for (i64 tile = greater(begin - panel * tiles.count, 0); tile < last_tile; ++tile) {
+        const i64 last_tile = min(end - panel * tiles.count, tiles.count);
+        for (i64 tile = max(begin - panel * tiles.count, 0); tile < last_tile; ++tile) {
           PanelRow<Real> sums[kTileRows];
           multiply(left, tiles, tile, weights, panel, next, sums);
           finish_tile(tiles, tile, panel, sums, finish);
@@ -78,13 +78,13 @@ class Multiplier {
       }
     }
     // As many panels at a time as stay in the second-level cache.
-    const i64 band = greater(1, kBandBytes / (right.depth * kPanelVectors * kVectorBytes));
+    const i64 band = max(1, kBandBytes / (right.depth * kPanelVectors * kVectorBytes));
     const i64 panels = right.count();
     const Tiles tiles(a_columns);
     crew_.share(tiles.count, cost(a_columns, right), [&](i64 begin, i64 end) {
       for (i64 first_panel = 0; first_panel < panels; first_panel += band) {
         for (i64 tile = begin; tile < end; ++tile) {
-          for (i64 panel = first_panel; panel < lesser(first_panel + band, panels); ++panel) {
+          for (i64 panel = first_panel; panel < min(first_panel + band, panels); ++panel) {
             PanelRow<Real> sums[kTileRows];
             multiply_panel(left, tiles, tile, right, panel, right.data, {}, sums);
             finish_tile(tiles, tile, panel, sums, finish);
@@ -101,7 +101,7 @@ class Multiplier {
   struct Tiles {
     explicit Tiles(i64 rows)
         : count(ceil_div(rows, kTileRows)), height(rows / count), taller(rows % count) {}
-    i64 first_row(i64 tile) const { return tile * height + lesser(tile, taller); }
+    i64 first_row(i64 tile) const { return tile * height + min(tile, taller); }
     int rows(i64 tile) const { return height + (tile < taller); }
 
     i64 count, height, taller;
@@ -140,7 +140,7 @@ class Multiplier {
                        PanelRow<Real>* sums) const {
     if (!weights.has_panels()) return multiply_strips(a, tiles, tile, weights, panel, sums);
     const Panels<Real>& b = weights.panels();
-    const i64 part = greater(0, b.width - (tiles.count - tile));
+    const i64 part = max(0, b.width - (tiles.count - tile));
     Scaling scaling{};
     if (product_ >= Product::kBytes)
       scaling = {row_scales() + tiles.first_row(tile), weights.scales(panel)};

@@ -25,26 +25,26 @@ struct Schedule {
         ceil_div(weight_blocks(layer.kind) * layer.hidden, values_per_element(encoding_of(layer)));
     const i64 weights = rows * (layer.input + layer.output);
     const auto bytes = [&](i64 elements) { return elements * size_of(wide(layer.dtype)); };
-    const i64 cost = (s.lines + 1) * layer.directions * weights / kLanes<float>;
+    const i64 cost = (s.tokens + 1) * layer.directions * weights / kLanes<float>;
     // A second core also doubles the cache, which pays in the smallest call.
     const bool fills_cache = 4 * bytes(weights) > 3 * kCoreCacheBytes;
-    threads = lesser(processor.threads, greater(1 + fills_cache, cost / kLeastThreadCost));
+    threads = min(processor.threads, max(1 + fills_cache, cost / kLeastThreadCost));
     if (threads > 1 && teams_start_slowly()) {
-      threads = greater(1, lesser(threads, cost / kLeastNewThreadCost));
+      threads = max(1, min(threads, cost / kLeastNewThreadCost));
     }
-    const int per_direction = greater(1, threads / layer.directions);
+    const int per_direction = max(1, threads / layer.directions);
     // A lane streams all the weights of a step for its own rows, which takes enough rows to pay
     // unless they stay in the core's cache. Its private gradients may be no larger than its share
     // of the gates.
     const bool cached = bytes(s.steps == 1 ? weights : rows * layer.output) <= kCoreCacheBytes;
     i64 most = s.batch / (cached ? 1 : s.steps == 1 ? kTileRows : 2 * kTileRows);
-    if (private_gradients) most = lesser(most, s.lines / (layer.input + layer.output));
-    lanes_per_direction = greater(1, lesser(per_direction, most));
+    if (private_gradients) most = min(most, s.tokens / (layer.input + layer.output));
+    lanes_per_direction = max(1, min(per_direction, most));
     while (per_direction / lanes_per_direction * lanes_per_direction * 8 < per_direction * 7) {
       --lanes_per_direction;
     }
     crew_size = per_direction / lanes_per_direction;
-    threads = lesser(threads, layer.directions * lanes_per_direction * crew_size);
+    threads = min(threads, layer.directions * lanes_per_direction * crew_size);
   }
 
  private:
@@ -80,7 +80,7 @@ class Lane {
                        [](auto& a, auto& b) { return a.length > b.length; });
     }
     group_size = ceil_div(tracks_.size(), ceil_div(tracks_.size(), kChunkLines));
-    chunk_size = group_size * lesser(s.steps, kChunkLines / group_size);
+    chunk_size = group_size * min(s.steps, kChunkLines / group_size);
     lines.reserve(chunk_size);
   }
 
@@ -89,7 +89,7 @@ class Lane {
   void for_each_group(const Visit& visit) {
     for (i64 first = 0; first < i64(tracks_.size()); first += group_size) {
       group = tracks_.data() + first;
-      rows = lesser(group_size, tracks_.size() - first);
+      rows = min(group_size, tracks_.size() - first);
       visit();
     }
   }
@@ -130,11 +130,11 @@ class Lane {
   }
 
   // The most slices that a loop over the rows of a step can have.
-  int row_slices() const { return lesser(crew.size(), group_size); }
+  int row_slices() const { return min(crew.size(), group_size); }
 
   // Where a line of the chunk lies in the layer's tensors.
   i64 line(i64 index) const {
-    return layer.sequence.line(lines[index].t, group[lines[index].slot].row);
+    return layer.sequence.token(lines[index].t, group[lines[index].slot].row);
   }
   i64 element(const Strides& strides, i64 index) const {
     return layer.sequence.element(strides, lines[index].t, group[lines[index].slot].row);
@@ -146,7 +146,7 @@ class Lane {
     if (!matrix || !layer.sequence.has_padding()) return;
     for (const Track& track : tracks_) {
       for (i64 t = track.length; t < layer.sequence.steps; ++t) {
-        zero_row(matrix + layer.sequence.line(t, track.row) * stride, width);
+        zero_row(matrix + layer.sequence.token(t, track.row) * stride, width);
       }
     }
   }

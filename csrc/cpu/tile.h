@@ -56,7 +56,7 @@ void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
   do {
     const bool is_first = kExact || k == 0;
     V sums[Rows][Vectors] = {};
-    for (const i64 end = lesser(k + block_depth, depth); k < end; ++k, a += a_step, b += b_step) {
+    for (const i64 end = min(k + block_depth, depth); k < end; ++k, a += a_step, b += b_step) {
       if (Rows == kTileRows) __builtin_prefetch(upcoming + k, 0, 2);
       // A short tile outruns the processor's own prefetching.
       UNROLL for (int v = 0; Rows <= kTileRows / 2 && v < Vectors; v += kCacheLine / kVectorBytes) {
@@ -101,14 +101,14 @@ template <class Real, int Rows, Product Kind, bool Widens>
 void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, Dtype dtype,
                     PanelRow<Real>* out, int v) {
   using V = Vector<Real>;
-  constexpr int kWidth = kLanes<Real>, kGroup = lesser(kWidth, Rows == 1 ? 8 : kPanelVectors);
+  constexpr int kWidth = kLanes<Real>, kGroup = min(kWidth, Rows == 1 ? 8 : kPanelVectors);
   V partial[Rows][kWidth / kGroup];
   for (int group = 0; group < kWidth / kGroup; ++group) {
     // Each of these goes on through consecutive rows in the next groups, as one stream.
     const char* weights[kGroup];
     UNROLL for (int i = 0; i < kGroup; ++i) {
       weights[i] =
-          strip.first + lesser(group + i * (kWidth / kGroup), strip.rows - 1) * strip.row_bytes;
+          strip.first + min(group + i * (kWidth / kGroup), strip.rows - 1) * strip.row_bytes;
     }
     V sums[Rows][kGroup] = {};
     const auto add = [&](i64 k, i64 count, i64 weight_bytes) __attribute__((always_inline)) {

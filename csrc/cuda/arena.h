@@ -24,7 +24,7 @@ class Arena {
       offset = end;
     }
     held_[offset] = offset + bytes;
-    peak_ = greater(peak_, offset + bytes);
+    peak_ = max(peak_, offset + bytes);
     return {{memory_ + offset, [this, offset](void*) { held_.erase(offset); }},
             {memory_ + offset, dtype}};
   }
@@ -34,7 +34,7 @@ class Arena {
   // Memory that lasts for this layer.
   Array take(i64 elements, Dtype dtype) {
     const Array array{memory_ + top_, dtype};
-    peak_ = greater(peak_, top_ += size_for(elements, dtype));
+    peak_ = max(peak_, top_ += size_for(elements, dtype));
     return array;
   }
 
@@ -42,7 +42,7 @@ class Arena {
 
  private:
   static i64 size_for(i64 elements, Dtype dtype) {
-    return round_up(greater(1, elements * size_of(dtype)), kGrain);
+    return round_up(max(1, elements * size_of(dtype)), kGrain);
   }
 
   char* const memory_;

@@ -11,7 +11,7 @@ class BackwardPass : public Pass {
         recompute_(!layer.direction[0].gates),
         chunk_steps_(steps_of_chunk()),
         chunks_(ceil_div(sequence.steps, chunk_steps_)),
-        capacity_(lesser(sequence.lines, chunk_steps_ * sequence.batch)) {}
+        capacity_(min(sequence.tokens, chunk_steps_ * sequence.batch)) {}
 
   void run() {
     if (geometry.resident) pack_weights();
@@ -47,8 +47,8 @@ class BackwardPass : public Pass {
     constexpr i64 kMostChunks = 6;
     if (!recompute_) return sequence.steps;
     const i64 width = layer.directions * (layer.gate_width() + layer.output + layer.input);
-    const i64 bytes = sequence.lines * width * size_of(layer.dtype);
-    const i64 wanted = lesser(kMostChunks, ceil_div(bytes, session.target.settings.chunk_bytes));
+    const i64 bytes = sequence.tokens * width * size_of(layer.dtype);
+    const i64 wanted = min(kMostChunks, ceil_div(bytes, session.target.settings.chunk_bytes));
     return ceil_div(sequence.steps, wanted);
   }
 
@@ -110,7 +110,7 @@ class BackwardPass : public Pass {
   // A GRU's dc is part of its dh wherever it leaves a span.
   void open_chunk(i64 chunk) {
     const i64 steps = sequence.steps, done = chunk * chunk_steps_;
-    const i64 end = lesser(done + chunk_steps_, steps);
+    const i64 end = min(done + chunk_steps_, steps);
     for (int side = 0; side < layer.directions; ++side) {
       const Direction& whole = layer.direction[side];
       Direction& d = launch.layer.direction[side];
@@ -148,8 +148,8 @@ class BackwardPass : public Pass {
     const Direction& d = layer.direction[side];
     const Matrix fed = gradients.fed(side);
     const Span span = launch.work[side].span;
-    const Span steps = d.reverse ? Span{span.begin + 1, lesser(span.end + 1, sequence.steps)}
-                                 : Span{greater(span.begin - 1, 0), span.end - 1};
+    const Span steps = d.reverse ? Span{span.begin + 1, min(span.end + 1, sequence.steps)}
+                                 : Span{max(span.begin - 1, 0), span.end - 1};
     const i64 from_y = count_lines(steps), from_h0 = fed.rows - from_y;
     queue.copy(fed.some_rows(d.reverse ? from_y : 0, from_h0), dense(d.h0, from_h0, layer.output));
     return {fed.some_rows(d.reverse ? 0 : from_h0, from_y), steps};
@@ -269,7 +269,7 @@ class BackwardPass : public Pass {
   void multiply_dz(i64 step) const {
     if (!needs_factors()) return step_product_->take(0, recurrent_dz(0, step));
     step_product_->take(
-        greater(recurrent_dz(0, step).rows, recurrent_dz(layer.directions - 1, step).rows));
+        max(recurrent_dz(0, step).rows, recurrent_dz(layer.directions - 1, step).rows));
   }
 
   void multiply_into_dh0(i64 step) const {

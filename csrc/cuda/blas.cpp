@@ -53,8 +53,8 @@ i64 Blas::workspace_for(const Multiplication& product) {
   const auto& [c, a, b, add] = product;
   const i64 result = c.rows * c.columns * size_of(wide(c.first.dtype));
   const i64 operands = (a.rows + b.columns) * a.columns * size_of(a.first.dtype);
-  const i64 splits = lesser(a.columns / kLeastDepthOfSplit, kMost / 4 / greater(result, 1));
-  return lesser(kMost, kLeast + greater(operands / 8, splits > 1 ? splits * result : 0));
+  const i64 splits = min(a.columns / kLeastDepthOfSplit, kMost / 4 / max(result, 1));
+  return min(kMost, kLeast + max(operands / 8, splits > 1 ? splits * result : 0));
 }
 
 Blas::Blas(const BlasLibrary& library, CUstream stream, void* workspace, i64 workspace_bytes,
@@ -81,7 +81,7 @@ void Blas::multiply(const Multiplication& first, const Multiplication* second) c
   const float floats[] = {1, add ? 1.f : 0.f};
   const void* const alpha = is_double ? static_cast<const void*>(&doubles[0]) : &floats[0];
   const void* const beta = is_double ? static_cast<const void*>(&doubles[1]) : &floats[1];
-  const i64 a_stride = greater(a.stride, 1), b_stride = greater(b.stride, 1);
+  const i64 a_stride = max(a.stride, 1), b_stride = max(b.stride, 1);
   // cuBLAS is column-major, so it is asked for c^T = b^T * a^T.
   if (!second) {
     return check(library_.gemm(handle_.pointer, b.is_transposed, a.is_transposed, c.columns, c.rows,

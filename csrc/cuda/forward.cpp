@@ -32,10 +32,10 @@ class ForwardPass : public Pass {
   // The directions' gates lie side by side, so that one product can serve both.
   void lay_out() {
     const Array saved = layer.direction[0].gates;
-    const i64 size = sequence.lines * launch.z_stride;
+    const i64 size = sequence.tokens * launch.z_stride;
     const Array z = geometry.fuses_input ? Array{} : saved ? saved : scratch(size, layer.dtype);
     const Array unprojected =
-        projects_here() ? scratch(sequence.lines * launch.h_stride, layer.dtype) : Array{};
+        projects_here() ? scratch(sequence.tokens * launch.h_stride, layer.dtype) : Array{};
     for (int side = 0; side < layer.directions; ++side) {
       Work& work = launch.work[side];
       work.z = z + side * layer.gate_width();
@@ -48,7 +48,7 @@ class ForwardPass : public Pass {
   void copy_inputs() {
     if (!geometry.resident && sequence.steps == 1 && !layer.projected()) return;
     if (layer.x_copy) {
-      queue.copy(dense(layer.x_copy, sequence.lines, layer.input), x_lines());
+      queue.copy(dense(layer.x_copy, sequence.tokens, layer.input), x_lines());
       launch.layer.x_copy = {};
     }
     for (int side = 0; side < layer.directions; ++side) {
@@ -66,16 +66,16 @@ class ForwardPass : public Pass {
   Matrix x_matrix(i64 width) {
     if (width == layer.input) {
       if (const auto x = matrix_of(layer.x, layer.x_strides, width, all_steps())) return *x;
-      if (layer.x_copy && !launch.layer.x_copy) return dense(layer.x_copy, sequence.lines, width);
+      if (layer.x_copy && !launch.layer.x_copy) return dense(layer.x_copy, sequence.tokens, width);
     }
-    const Matrix x = dense(brief_scratch(sequence.lines * width), sequence.lines, width);
+    const Matrix x = dense(brief_scratch(sequence.tokens * width), sequence.tokens, width);
     queue.copy(x, x_lines());
     return x;
   }
 
   void take_input_product() {
-    spare = dense(layer.direction[0].y, 1, sequence.lines * layer.y_stride());
-    const i64 width = width_for(layer.input, sequence.lines);
+    spare = dense(layer.direction[0].y, 1, sequence.tokens * layer.y_stride());
+    const i64 width = width_for(layer.input, sequence.tokens);
     const Matrix x = x_matrix(width);
     // In training the peak of memory comes later, in backward.
     const bool has_room =
@@ -161,7 +161,7 @@ class ForwardPass : public Pass {
       Work& work = step.work[side];
       work.product = from_zeros ? Array{} : launch.work[side].product;
       work.factor = from_kernel ? product.factor(side).first : Array{};
-      rows = greater(rows, count_lines(step_of(side, step.step, false)));
+      rows = max(rows, count_lines(step_of(side, step.step, false)));
     }
     if (in_place) {
       if (from_zeros) return;

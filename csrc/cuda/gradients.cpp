@@ -27,14 +27,14 @@ bool Gradients::pays_to_share_product() const {
   const i64 input = layer_.input, output = layer_.output, gates = pass_.gates;
   const bool has_both = recompute_ || (wanted(&Weights::ih) && wanted(&Weights::hh));
   if (!has_both || layer_.normalized() ||
-      !pass_.queue.goes_to_cublas(gates, greater(input, output), capacity_, layer_.dtype)) {
+      !pass_.queue.goes_to_cublas(gates, max(input, output), capacity_, layer_.dtype)) {
     return false;
   }
   const i64 copied_x = x_width_ == input ? capacity_ * input : 0;
   const i64 copied_columns = (x_width_ == input ? input : 0) + (fed_width_ == output ? output : 0);
   const i64 cost = 2 * (copied_x + layer_.directions * gates * copied_columns);
   // Recomputing the gates in two products also reads and writes them once more.
-  const i64 passes = (lesser(input, output) <= kWidestBoundByMemory) + 2 * recompute_;
+  const i64 passes = (min(input, output) <= kWidestBoundByMemory) + 2 * recompute_;
   const i64 call = pass_.session.target.settings.call_bytes / size_of(layer_.dtype);
   return cost <= layer_.directions * (call + passes * capacity_ * gates);
 }
@@ -79,7 +79,7 @@ void Gradients::derive_weights() {
     if (stacks) {
       const Matrix& both = both_weights_[side] =
           pass_.scratch_matrix(pass_.gates, fed_width_ + x_width_);
-      const i64 first = lesser(fed_column_[side], x_column_[side]);
+      const i64 first = min(fed_column_[side], x_column_[side]);
       input_weights_[side] = both.some_columns(x_column_[side] - first, x_width_);
       pass_.queue.copy(input_weights_[side], dense(weights.ih, pass_.gates, layer_.input));
       pass_.queue.copy(both.some_columns(fed_column_[side] - first, fed_width_),
@@ -107,7 +107,7 @@ Matrix Gradients::x(int side) const {
 }
 
 Matrix Gradients::operands(int side) const {
-  return columns_of(x_window_, side, lesser(fed_column_[side], x_column_[side]),
+  return columns_of(x_window_, side, min(fed_column_[side], x_column_[side]),
                     fed_width_ + x_width_);
 }
 
@@ -118,7 +118,7 @@ Matrix Gradients::gate_lines(Array matrix, int side, i64 columns) const {
 void Gradients::open_chunk() {
   next_total_ = 0;
   if (++chunk_ == 0 && staggered_) {
-    pass_.queue.copy(dense(layer_.dx, pass_.sequence.lines, layer_.input), Matrix{});
+    pass_.queue.copy(dense(layer_.dx, pass_.sequence.tokens, layer_.input), Matrix{});
   }
   if (!x_window_.first || !reads_x()) return;
   for (int side = 0; side < (staggered_ ? 2 : 1); ++side) {
@@ -177,7 +177,7 @@ void Gradients::take_shared_products() {
     const Weights& gradients = layer_.direction[side].gradients;
     const Matrix own =
         at_once ? both.some_rows(side * gates, gates) : total(dz(side, gates), operands(side));
-    const i64 first = at_once ? 0 : lesser(fed_column_[side], x_column_[side]);
+    const i64 first = at_once ? 0 : min(fed_column_[side], x_column_[side]);
     deliver(own.some_rows(0, pass_.weight_rows).some_columns(x_column_[side] - first, x_width_),
             gradients.ih, layer_.input);
     for (const Run& run : pass_.recurrent_runs()) {

@@ -22,7 +22,7 @@ struct Span {
   }
   // The step through which backward leaves the span: the one before the row's first one here.
   INLINE i64 exit(const Track& track) const {
-    return track.reverse ? greater(begin, lesser(end, track.length)) : begin - 1;
+    return track.reverse ? max(begin, min(end, track.length)) : begin - 1;
   }
 };
 

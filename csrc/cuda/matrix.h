@@ -30,7 +30,7 @@ inline Matrix dense(Array first, i64 rows, i64 columns) { return {first, rows, c
 
 // What a copy reads: a matrix, or lines that are `batch` to a step, with the steps apart.
 struct Source {
-  Source(const Matrix& matrix) : matrix(matrix), batch(greater(1, matrix.rows)) {}
+  Source(const Matrix& matrix) : matrix(matrix), batch(max(1, matrix.rows)) {}
 
   Matrix matrix;  // null for zeros
   i64 batch, step_stride = 0;

@@ -83,7 +83,7 @@ bool Pass::joins_directions() const {
   if (layer.directions == 1 || layer.normalized()) return false;
   const i64 line_bytes = layer.input * size_of(layer.dtype);
   return layer.store || 2 * launch.z_stride * line_bytes <=
-                            sequence.lines * line_bytes + session.target.settings.call_bytes;
+                            sequence.tokens * line_bytes + session.target.settings.call_bytes;
 }
 
 Matrix Pass::input_weights(Sides sides, i64 width) {
@@ -135,7 +135,7 @@ void Pass::gather(CUfunction function, const Launch& of, i64 first_step, i64 ste
   if (queue.rehearsing()) return;
   const i64 blocks = ceil_div(layer.directions * steps * sequence.batch, kGatherThreads / 32);
   const Gathering gathering{of, first_step, steps, width};
-  queue.launch(function, {lesser(blocks, kMostBlocks), kGatherThreads}, &gathering);
+  queue.launch(function, {min(blocks, kMostBlocks), kGatherThreads}, &gathering);
 }
 
 // A projection is folded into the recurrent weights: W_hh (W_hr m) = (W_hh W_hr) m. The kernel then
@@ -171,7 +171,7 @@ void Pass::open_wire() {
   if (!geometry.cooperative) return;
   if (!launch.wire) {
     const bool small = teams() * geometry.wire_bytes <= kSmallWire;
-    wired_teams_ = small ? teams() : lesser(geometry.teams_at_once, teams());
+    wired_teams_ = small ? teams() : min(geometry.teams_at_once, teams());
     launch.wire = scratch(ceil_div(wired_teams_ * geometry.wire_bytes, 8), Dtype::kFloat64).data;
   }
   queue.zero(launch.wire, round_up(wired_teams_ * geometry.wire_bytes, kAlignment));
@@ -186,7 +186,7 @@ void Pass::launch_resident() const {
   }
   const i64 at_once = geometry.cooperative ? geometry.teams_at_once : teams();
   for (; wave.first_team < teams(); wave.first_team += at_once) {
-    const i64 count = lesser(at_once, teams() - wave.first_team);
+    const i64 count = min(at_once, teams() - wave.first_team);
     if (wired_teams_ == teams()) {
       wave.wire = static_cast<char*>(launch.wire) + wave.first_team * geometry.wire_bytes;
     } else if (wave.first_team > 0) {

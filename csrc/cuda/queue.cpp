@@ -86,7 +86,7 @@ void Queue::copy(const Matrix& to, const Source& from) {
                         from.scale,
                         from.first_step,
                         lane_columns(to, from)};
-  const i64 blocks = lesser(ceil_div(copy.warps(), kChoreWarps), kMostCopyBlocks);
+  const i64 blocks = min(ceil_div(copy.warps(), kChoreWarps), kMostCopyBlocks);
   add_chore(Chore::Kind::kCopy, blocks, {{to, true}, {extent_of(from), false}}).copy = copy;
 }
 
@@ -152,7 +152,7 @@ bool Queue::goes_to_cublas(i64 rows, i64 columns, i64 depth, Dtype dtype) const 
   // Without tensor cores cuBLAS is not much faster, so somewhat larger products stay here too.
   const Settings& settings = target_.settings;
   const i64 theirs = rows * columns / settings.multiprocessors * depth / kExactProductsPerCycle;
-  const i64 allowance = is_exact(dtype) ? lesser(theirs, 2 * settings.own_product_cycles) : 0;
+  const i64 allowance = is_exact(dtype) ? min(theirs, 2 * settings.own_product_cycles) : 0;
   return target_.blas && cycles > settings.own_product_cycles + allowance;
 }
 
@@ -174,7 +174,7 @@ void Queue::add_product(const Multiplication& product) {
 
 void Queue::call_cublas(const Multiplication& first, const Multiplication* second) {
   if (rehearsing_) {
-    workspace_bytes_ = greater(workspace_bytes_, Blas::workspace_for(first));
+    workspace_bytes_ = max(workspace_bytes_, Blas::workspace_for(first));
     return;
   }
   for (const Multiplication* product : {&first, second}) {

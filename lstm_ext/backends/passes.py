@@ -10,7 +10,7 @@ from torch import Tensor
 from lstm_ext import _native
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend as cuda
-from lstm_ext.core.call import Call, Outputs, Rows, Shape, Tensors, line_shape, state_shapes
+from lstm_ext.core.call import Call, Outputs, Rows, Shape, Tensors, state_shapes, token_shape
 from lstm_ext.core.config import directions, output_size, weight_fields, weight_shapes
 
 DTYPES = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
@@ -34,34 +34,34 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     Backward reads nothing that the caller could change unnoticed, so the states are copied, and so
     may the input be: it comes last, to be left out.
     """
-    config, lines = call.config, line_shape(call)
+    config, tokens = call.config, token_shape(call)
     count, hidden = config.num_layers * directions(config), config.hidden_size
-    shapes: dict[str, Shape] = {"cells": (count, *lines, hidden)}
+    shapes: dict[str, Shape] = {"cells": (count, *tokens, hidden)}
     if not config.save_memory:
-        shapes["gates"] = count, *lines, (8 if config.layer_norm else 4) * hidden
+        shapes["gates"] = count, *tokens, (8 if config.layer_norm else 4) * hidden
     # The inner layers' outputs are the others' inputs. Recomputing the gates takes the last too.
     if outputs := config.num_layers - (not config.save_memory):
-        shapes["outputs"] = outputs, *lines, directions(config) * output_size(config)
+        shapes["outputs"] = outputs, *tokens, directions(config) * output_size(config)
     if call.has_state:  # a cell's c_0 is its `cells`
         names = ["h0"] if config.is_cell or config.is_gru else ["h0", "c0"]
         shapes.update(zip(names, state_shapes(call), strict=False))
-    return {**shapes, "x": (*lines, config.input_size)}
+    return {**shapes, "x": (*tokens, config.input_size)}
 
 
 class Layout:
     """The shapes of a call's results, which may be symbolic."""
 
     def __init__(self, call: Call) -> None:
-        config, lines = call.config, line_shape(call)
+        config, tokens = call.config, token_shape(call)
         self.call, sides = call, directions(config)
         h_shape, c_shape = (*state_shapes(call), None)[:2]
         self.result_shapes = (
-            (*lines, sides * output_size(config)),
+            (*tokens, sides * output_size(config)),
             None if config.is_cell else h_shape,
             c_shape,
-            (*lines, sides * config.hidden_size) if call.every_step else None,
+            (*tokens, sides * config.hidden_size) if call.every_step else None,
         )
-        x_shape = (*lines, config.input_size)
+        x_shape = (*tokens, config.input_size)
         self.input_shapes = x_shape, h_shape, c_shape, *weight_shapes(config).values()
         self.saved_shapes = saved_shapes(call)
         self.saved_offsets, self.saved_size = {}, 0

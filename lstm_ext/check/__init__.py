@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
-from lstm_ext import accuracy
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend, compiler, planner
 from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
-from lstm_ext.check import trial
+from lstm_ext.check import accuracy, trial
 from lstm_ext.check.trial import Case
 from lstm_ext.core.version import __version__
 

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lstm_ext import reference, stopwatch
-from lstm_ext.accuracy import MODES, Results, precision
+from lstm_ext import reference
+from lstm_ext.check.accuracy import MODES, Results, precision
 from lstm_ext.core.config import group_weights
+from lstm_ext.diagnostics import stopwatch
 from lstm_ext.modules import FusedGRU, FusedLSTM
 
 CHECKED_STEPS, TIMED_STEPS, TIMED_SECONDS = 12, 100, 0.05

@@ -20,7 +20,7 @@ class Call(NamedTuple):
     device: torch.device
     steps: int
     batch: int
-    lines: int  # the steps of all rows together; packing leaves out the padding
+    tokens: int  # the steps of all rows together; packing leaves out the padding
     batched: bool = True
     batch_first: bool = False  # the input's layout, which the option need not decide
     packed: bool = False
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
     lengths: Tensor | None = None  # (B,) int64
     resets: Tensor | None = None  # (T, B) bool
     keep: Tensor | None = None  # (layers * directions, B, output size) bool: recurrent dropout
-    passed: Tensor | None = None  # (layers - 1, lines, width of y) bool: dropout between layers
+    passed: Tensor | None = None  # (layers - 1, tokens, width of y) bool: dropout between layers
 
 
 # y, h_n, c_n and the cell state at every step, each None where the call has none. A cell's h is y.
@@ -47,10 +47,10 @@ Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 Engine = Callable[[Call, Rows, Tensor, Tensor | None, Tensor | None, Sequence[Tensor]], Outputs]
 
 
-def line_shape(call: Call) -> Shape:
+def token_shape(call: Call) -> Shape:
     """The axes of x and y before the last, time-major."""
     if call.packed:
-        return (call.lines,)
+        return (call.tokens,)
     return (call.steps,) * (not call.config.is_cell) + (call.batch,) * call.batched
 
 

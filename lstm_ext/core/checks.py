@@ -53,13 +53,13 @@ def describe(
         if lengths is not None:
             raise ValueError("lengths cannot be given with a PackedSequence, which has its own")
         x, batched, batch_first = input.data, True, False
-        batch, steps, lines = _packed_batch(input), input.batch_sizes.shape[0], x.shape[0]
+        batch, steps, tokens = _packed_batch(input), input.batch_sizes.shape[0], x.shape[0]
     else:
         x, batched = input, _is_batched(config, input)
         batch_first = batched and config.batch_first
         steps = 1 if config.is_cell else x.shape[int(batch_first)]
         batch = x.shape[0 if batch_first else -2] if batched else 1
-        lines = steps * batch
+        tokens = steps * batch
     if steps == 0:
         raise RuntimeError("input must have a sequence length larger than 0")
     if not torch_private.is_compiling() and steps > MOST_STEPS:
@@ -76,7 +76,7 @@ def describe(
         device=x.device,
         steps=steps,
         batch=batch,
-        lines=lines,
+        tokens=tokens,
         batched=batched,
         batch_first=batch_first,
         packed=packed,
@@ -192,16 +192,20 @@ def _packed_batch(input: PackedSequence) -> int:
 
 
 def packing(
-    batch_sizes: Tensor, lines: int, batch: int, order: Tensor | None, inverse: Tensor | None = None
+    batch_sizes: Tensor,
+    tokens: int,
+    batch: int,
+    order: Tensor | None,
+    inverse: Tensor | None = None,
 ) -> None:
     """On a GPU the kernels check `order`, since reading it here would wait for them."""
     sizes = batch_sizes.tolist()
     if sizes != sorted(sizes, reverse=True) or sizes[-1] < 1:
         raise RuntimeError("input.batch_sizes must be positive and must never increase")
-    if sum(sizes) != lines or sizes[0] != batch:
+    if sum(sizes) != tokens or sizes[0] != batch:
         raise RuntimeError(
             f"input.batch_sizes describes {sum(sizes)} steps of {sizes[0]} sequences, "
-            f"but input has {lines} steps of {batch}"
+            f"but input has {tokens} steps of {batch}"
         )
     if order is None or not order.is_cpu or torch_private.in_transform():
         return

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lstm_ext.core.cells import GRU, LSTM
+
 
 class Config(NamedTuple):
     """Sizes and options of a stack of layers. Everything reads and writes the fields by name."""
@@ -17,7 +19,7 @@ class Config(NamedTuple):
     bias: bool = True
     batch_first: bool = False
     is_cell: bool = False  # one step, with no time axis and no layer axis
-    is_gru: bool = False
+    kind: int = LSTM  # an index into cells.KINDS
     reverse: bool = False
     peephole: bool = False
     forget_gate: bool = True
@@ -25,6 +27,10 @@ class Config(NamedTuple):
     save_memory: bool = False
     recurrent_dropout: float = 0.0  # the two rates are zero outside training
     dropout: float = 0.0
+
+    @property
+    def is_gru(self) -> bool:
+        return self.kind == GRU
 
 
 class Weights(NamedTuple):

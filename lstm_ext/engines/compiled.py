@@ -72,7 +72,7 @@ def _forward(call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool) ->
     x, rows, inputs = inputs[0], unflatten_rows(rows), tuple(inputs)
     passes = _passes(x.dtype, x.device, *call)
     if rows.batch_sizes is not None:
-        checks.packing(rows.batch_sizes, passes.call.lines, passes.call.batch, rows.order)
+        checks.packing(rows.batch_sizes, passes.call.tokens, passes.call.batch, rows.order)
     if not save:
         return present(passes.forward(rows, inputs))
     outputs, saved, kept = passes.forward_and_save(rows, inputs, copy_input)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lstm_ext.core.call import Call, Rows, line_shape
+from lstm_ext.core.call import Call, Rows, token_shape
 
 
 def time_major(call: Call) -> Call:
@@ -21,7 +21,7 @@ def to_padded(call: Call, rows: Rows, x: Tensor) -> Tensor:
 def from_padded(call: Call, rows: Rows, y: Tensor) -> Tensor:
     if call.packed:
         return y.flatten(0, 1)[_packed_places(call, rows)]
-    return y.transpose(0, 1) if call.batch_first else y.reshape(*line_shape(call), y.shape[-1])
+    return y.transpose(0, 1) if call.batch_first else y.reshape(*token_shape(call), y.shape[-1])
 
 
 def lengths_of(call: Call, rows: Rows) -> Tensor | None:

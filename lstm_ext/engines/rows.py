@@ -43,7 +43,7 @@ def with_dropout_between_layers(call: Call, rows: Rows) -> Rows:
     config = call.config
     if not (config.dropout > 0 and config.num_layers > 1):
         return rows
-    shape = config.num_layers - 1, call.lines, directions(config) * output_size(config)
+    shape = config.num_layers - 1, call.tokens, directions(config) * output_size(config)
     passed = torch.empty(shape, dtype=torch.bool, device=call.device)
     if call.device.type == "cpu":  # there a draw for each layer gives the masks that torch's get
         for layer in range(config.num_layers - 1):

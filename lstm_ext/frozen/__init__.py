@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from lstm_ext.convert import fuse
+from lstm_ext.convert.fusing import fuse
 from lstm_ext.core import torch_private
 from lstm_ext.frozen.int8 import quantize
 from lstm_ext.frozen.layers import Frozen, frozen_class, matrices, weights_of

@@ -173,7 +173,7 @@ def _frozen(handle: Tensor, fields: Any, rows: Any, inputs: Any) -> list[Tensor]
     call = compiled.unflatten(inputs[0].dtype, inputs[0].device, *fields)
     rows = compiled.unflatten_rows(rows)
     if rows.batch_sizes is not None:
-        checks.packing(rows.batch_sizes, call.lines, call.batch, rows.order)
+        checks.packing(rows.batch_sizes, call.tokens, call.batch, rows.order)
     packed = _by_handle[int(handle)].packed(call, inputs[3:])
     return compiled.present(packed.run(call, rows, inputs[:3]))
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import inspection
 from lstm_ext.core import torch_private
 from lstm_ext.core.config import Config
-from lstm_ext.engines import stock
+from lstm_ext.engines import inspection, stock
 from lstm_ext.modules.base import GRU_OPTIONS, FusedCell, FusedLayers
 
 
@@ -53,7 +52,7 @@ class FusedGRU(FusedLayers, nn.GRU):
             bidirectional=bool(self.bidirectional),
             bias=self.bias,
             batch_first=self.batch_first,
-            is_gru=True,
+            kind=1,
             reverse=self.reverse,
             save_memory=self.save_memory,
             recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
@@ -131,7 +130,7 @@ class FusedGRUCell(FusedCell, nn.GRUCell):
             hidden_size=self.hidden_size,
             bias=bool(self.bias),
             is_cell=True,
-            is_gru=True,
+            kind=1,
             save_memory=self.save_memory,
             recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
         )

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext import inspection
 from lstm_ext.core import torch_private
 from lstm_ext.core.config import Config, State
-from lstm_ext.engines import stock
+from lstm_ext.engines import inspection, stock
 from lstm_ext.modules.base import LSTM_OPTIONS, FusedCell, FusedLayers
 from lstm_ext.reference import Gates
 

@@ -34,7 +34,7 @@ inline void* shared_bytes() { return emulator::running->shared; }
 
 inline u32 largest_in_warp(u32 value) {
   for (int distance = 1; distance < 32; distance *= 2) {
-    value = greater(value, shuffle(value, (thread_index() ^ distance) % 32));
+    value = max(value, shuffle(value, (thread_index() ^ distance) % 32));
   }
   return value;
 }

@@ -34,7 +34,7 @@ INLINE void copy_lines(const MatrixCopy& copy, i64 item) {
   constexpr int kLines = MatrixCopy::kWarpLines;
   const i64 first = item / copy.segments() * kLines;
   const int column = (item % copy.segments() * kWarp + lane_index()) * Lane::kColumns;
-  const int count = column < copy.width ? lesser(kLines, copy.lines - first) : 0;
+  const int count = column < copy.width ? min(kLines, copy.lines - first) : 0;
   const int readable = copy.from && column < copy.columns ? count : 0;
   i64 offsets[kLines], steps_left[kLines];
   i64 t = first / copy.batch, row = first % copy.batch;
@@ -101,7 +101,7 @@ INLINE void do_sum(const Sum& sum, i64 block) {
 }
 
 INLINE void do_zero(const Zero& zero, i64 block) {
-  const i64 end = lesser(zero.bytes, (block + 1) * Zero::kBlockBytes) / sizeof(Words);
+  const i64 end = min(zero.bytes, (block + 1) * Zero::kBlockBytes) / sizeof(Words);
   NO_UNROLL for (i64 i = block * Zero::kBlockBytes / sizeof(Words) + thread_index(); i < end;
                  i += kChoreThreads) {
     *in_global(static_cast<Words*>(zero.to) + i) = {};

@@ -43,11 +43,11 @@ INLINE bool is_aligned(const void* matrix, i64 stride) {
 // Adds the rounds of one tile from `first` on. A lane past the edge repeats another's work.
 INLINE void add_rounds(const Product& p, i64 first_row, i64 first_column, int first,
                        TileSums& sums) {
-  const i64 row = lesser(first_row + lane_index() / 4, p.rows - 1);
-  const i64 column = lesser(first_column + lane_index() / 4 * 4, (p.columns - 1) / 4 * 4);
+  const i64 row = min(first_row + lane_index() / 4, p.rows - 1);
+  const i64 column = min(first_column + lane_index() / 4 * 4, (p.columns - 1) / 4 * 4);
   const i64 a_step = p.a_transposed ? p.a_stride : 1, b_step = p.b_transposed ? 1 : p.b_stride;
   const int k = first * kRoundDepth + lane_index() % 4 * kSliceDepth;
-  const int jump = p.depth_warps * kRoundDepth, columns = lesser(4, p.columns - column);
+  const int jump = p.depth_warps * kRoundDepth, columns = min(4, p.columns - column);
   const bool whole_a = !p.a_transposed && is_aligned(p.a, p.a_stride);
   const bool whole_b = p.columns % 4 == 0 && is_aligned(p.b, p.b_stride);
   auto* a = static_cast<const Scalar*>(p.a) + k * a_step + row * (p.a_transposed ? 1 : p.a_stride);
@@ -55,7 +55,7 @@ INLINE void add_rounds(const Product& p, i64 first_row, i64 first_column, int fi
       static_cast<const Scalar*>(p.b) + k * b_step + column * (p.b_transposed ? p.b_stride : 1);
   NO_UNROLL for (i64 left = p.depth - first * kRoundDepth; left > 0; left -= jump) {
     const bool full = left >= kRoundDepth;
-    const int depth = int(lesser(left, kRoundDepth)) - lane_index() % 4 * kSliceDepth;
+    const int depth = int(min(left, kRoundDepth)) - lane_index() % 4 * kSliceDepth;
     const Words rows[] = {whole_a && full ? load_whole<kSliceDepth>(a)
                                           : load_apart<kSliceDepth>(a, a_step, depth)};
     Words weights[1][4];
@@ -100,7 +100,7 @@ INLINE void do_product(const Product& p, i64 block) {
   }
   sync_block();
   const i64 column = first_column + lane_index();
-  const int rows = column < p.columns ? lesser(Product::kTileRows, p.rows - first_row) : 0;
+  const int rows = column < p.columns ? min(Product::kTileRows, p.rows - first_row) : 0;
   NO_UNROLL for (int row = share; row < rows; row += p.depth_warps) {
     const i64 at = (first_row + row) * p.c_stride + column;
     Real sum = p.add ? read(p.c, at) : 0;

@@ -59,7 +59,7 @@ KERNEL(gather_fed, kGatherThreads, Gathering, gathering) {
     if (sequence.offsets && !track.active(t)) return;
     const Array h = layer.previous_h(d, sequence, track, t);
     const i64 state = sequence.origin(track.row) * layer.output;
-    fill_row(work.fed + sequence.line(t, track.row) * gathering.launch.fed_stride, gathering.width,
+    fill_row(work.fed + sequence.token(t, track.row) * gathering.launch.fed_stride, gathering.width,
              [&](i64 i) { return i < layer.output ? read(h, i) * kept(layer, d, state + i) : 0; });
   });
 }
@@ -71,7 +71,7 @@ KERNEL(gather_last_h, kGatherThreads, Gathering, gathering) {
   for_each_line(gathering, [&](auto& d, auto&, const Track& track, i64) {
     const i64 state = layer.sequence.origin(track.row) * layer.output;
     const Array h = track.length
-                        ? d.y + layer.sequence.line(track.last(), track.row) * layer.y_stride()
+                        ? d.y + layer.sequence.token(track.last(), track.row) * layer.y_stride()
                         : d.h0 + state;
     fill_row(d.h_n + state, layer.output, [&](i64 i) { return read(h, i); });
   });
@@ -86,16 +86,16 @@ KERNEL(gather_dh, kGatherThreads, Gathering, gathering) {
     const i64 next = track.after(t), state = sequence.origin(track.row) * layer.output;
     const bool continues = work.span.covers(track, next);
     const Array from = !continues ? d.dh_n + state
-                       : track.cut(sequence, next)
+                       : track.is_reset(sequence, next)
                            ? Array{}
-                           : work.product + sequence.line(next, track.row) * launch.product_stride;
+                           : work.product + sequence.token(next, track.row) * launch.product_stride;
     const auto carried = [&](i64 i) {
       return read(from, i) * (continues ? kept(layer, d, state + i) : 1);
     };
     if (t == work.span.exit(track)) fill_row(d.dh0 + state, layer.output, carried);
     if (t < work.span.begin || t >= work.span.end || (sequence.offsets && !track.active(t))) return;
     const Array dy = d.dy + sequence.element(layer.dy_strides, t, track.row);
-    fill_row(work.total_dh + sequence.line(t, track.row) * layer.output, layer.output,
+    fill_row(work.total_dh + sequence.token(t, track.row) * layer.output, layer.output,
              [&](i64 i) { return track.active(t) ? read(dy, i) + carried(i) : 0; });
   });
 }

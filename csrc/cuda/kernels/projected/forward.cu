@@ -24,7 +24,7 @@ class Cells {
  public:
   INLINE Cells(const Team& team, const WorkerSeat& seat, const Walk& walk)
       : seat_(seat), keep_scale_(kDropout ? team.launch.layer.keep_scale : 1) {
-    const bool cut = walk.steps && walk.track.cut(walk.sequence, walk.first);
+    const bool cut = walk.steps && walk.track.is_reset(walk.sequence, walk.first);
     if (!cut) c_ = StatePlace<kWidth>{walk, team.unit(seat)}.read_from(team.d.c0);
     UNROLL for (int v = 0; v < kWidth; ++v) cell_[v] = cell_of(team.d, team.unit(seat) + v);
   }

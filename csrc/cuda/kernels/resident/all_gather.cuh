@@ -39,7 +39,7 @@ class AllGather {
       const int word = seat.index % kOwnWords, lap = seat.index / kOwnWords;
       const Words value = shared_.outbox[word];
       UNROLL for (int first = 0; first < kBlocks; first += kPeers) {
-        if (lap >= lesser(kPeers, kBlocks - first)) break;
+        if (lap >= min(kPeers, kBlocks - first)) break;
         // Each block starts with another peer, so that they do not all queue for the same one.
         const int rank = u32(team_.rank + first + lap) % kBlocks;
         shared_.mailbox.send(step, rank, tile(step).words + own + word, value);

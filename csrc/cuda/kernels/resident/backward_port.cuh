@@ -88,7 +88,7 @@ class Port {
       : shared_(shared), seat_(seat) {}
 
   INLINE Given given(int step) const {
-    Given given{{}, {}, {}, shared_.cut(step, seat_)};
+    Given given{{}, {}, {}, shared_.is_reset(step, seat_)};
     UNROLL for (int v = 0; v < kWidth; ++v) {
       const Quad by = shared_.given[step & 1][0].of(seat_, v);
       const Quad rest = shared_.given[step & 1][1].of(seat_, v);

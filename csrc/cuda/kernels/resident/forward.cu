@@ -25,7 +25,7 @@ INLINE Scale first_scale(float h0_peak) {
 INLINE void read_h0(const Team& team, Tile<Recurrent::kChunks>& tile, Shared& shared) {
   NO_UNROLL for (int row = warp_index(); row < kRows; row += kWarps) {
     const Walk walk = team.walk(row);
-    const bool given = team.d.h0 && walk.steps && !walk.track.cut(walk.sequence, walk.first);
+    const bool given = team.d.h0 && walk.steps && !walk.track.is_reset(walk.sequence, walk.first);
     const auto for_each_quad = [&](const auto& visit) {
       UNROLL_BY_4 for (int k = 4 * lane_index(); k < kPaddedHidden; k += 4 * kWarp) {
         visit(k, given ? StatePlace<4>{walk, k}.fed_h0(team.d) : Quad{});
@@ -52,7 +52,7 @@ class Cells {
         unit_(team.unit(seat)),
         keep_scale_(kDropout ? team.launch.layer.keep_scale : 1),
         mask_(StatePlace<kWidth>{walk, unit_}.mask(team.d, 1)) {
-    const bool cut = walk.steps && walk.track.cut(walk.sequence, walk.first);
+    const bool cut = walk.steps && walk.track.is_reset(walk.sequence, walk.first);
     if (!cut) c_ = StatePlace<kWidth>{walk, unit_}.read_from(team.d.c0);
     UNROLL for (int v = 0; v < kWidth; ++v) cell_[v] = cell_of(team.d, unit_ + v);
   }

@@ -48,7 +48,7 @@ class Port {
       : handover_(shared.handover), seat_(seat), saves_gates_(team.d.gates) {}
 
   INLINE Given given(int step) const {
-    Given given{{}, handover_.cut(step, seat_)};
+    Given given{{}, handover_.is_reset(step, seat_)};
     handover_.given[step & 1][0].read(seat_, given.z);
     return given;
   }

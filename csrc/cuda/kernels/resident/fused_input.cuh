@@ -10,7 +10,7 @@ template <int Input, int Held>
 class FusedInput {
   using Matrix = ResidentMatrix<kGates * kUnits, Input, kHelperWarps, 1, Held>;
   // Lanes of one warp share a row, and take its quads in turn.
-  static constexpr int kRowLanes = lesser(kWarp, kHelpers / kRows);
+  static constexpr int kRowLanes = min(kWarp, kHelpers / kRows);
   static constexpr int kPieces = ceil_div(Input, 4 * kRowLanes);
   static constexpr int kDepth = Matrix::kChunks * kChunkDepth;
   static_assert(Input == 0 || kHelpers % kRows == 0);

@@ -38,7 +38,7 @@ INLINE int place_of(u32 word, int row) {
 // Writes values k .. k + N of a row. A word has pairs of values, each followed by its low parts.
 template <int N>
 INLINE void put_values(Words* words, int row, int k, const Pack<float, N>& values, float up = 1) {
-  constexpr int kPiece = lesser(N, kWordDepth);
+  constexpr int kPiece = min(N, kWordDepth);
   UNROLL for (int first = 0; first < N; first += kPiece) {
     Words* const word = words + place_of<kRows>(u32(k + first) / kWordDepth, row);
     const int within = u32(k + first) % kWordDepth;

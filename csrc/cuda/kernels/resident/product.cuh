@@ -25,7 +25,7 @@ class ResidentMatrix {
   static_assert(Held <= kPatches);
 
   struct Shared {
-    Words fragments[greater(1, (kPatches - Held) * Warps * kFragments * kWarp)];
+    Words fragments[max(1, (kPatches - Held) * Warps * kFragments * kWarp)];
   };
 
   // source(output, k) gives the Square that starts there, with zeros outside the matrix. Each
@@ -59,7 +59,7 @@ class ResidentMatrix {
     const auto factor = [&](int c, int row) {
       return down_ * operand.down_of((first_chunk(warp_) + c) / GroupChunks, row % kRows);
     };
-    constexpr int kRun = kParts == 2 ? 1 : kScaled ? lesser(GroupChunks, kWarpChunks) : kWarpChunks;
+    constexpr int kRun = kParts == 2 ? 1 : kScaled ? min(GroupChunks, kWarpChunks) : kWarpChunks;
     multiply<kRun>(operand.tile, factor, sink);
   }
 

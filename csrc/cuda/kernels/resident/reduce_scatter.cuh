@@ -11,7 +11,7 @@ class ReduceScatter {
   static_assert(DepthWarps == 1 || kExchange == Exchange::kBlock);
   static constexpr int kRowQuads = kUnits / 4, kQuads = kRows * kRowQuads;
   // In a grid the workers first add up the senders in a few slices.
-  static constexpr int kSlices = lesser(lesser(kWorkers / kQuads, kBlocks), 16);
+  static constexpr int kSlices = min(min(kWorkers / kQuads, kBlocks), 16);
   static constexpr int kTerms = kExchange == Exchange::kGrid ? kSlices : kBlocks * DepthWarps;
 
  public:
@@ -52,7 +52,7 @@ class ReduceScatter {
 
   // The received dh of a worker's own cells.
   INLINE Values total(int step, const WorkerSeat& seat) const {
-    constexpr int kChains = lesser(kTerms, 4 / kWidth);
+    constexpr int kChains = min(kTerms, 4 / kWidth);
     Values sums[kChains];
     UNROLL for (int term = 0; term < kTerms; ++term) {
       const Quad* const quad = inbox(step, term) + place(seat.row(), seat.unit());

@@ -40,7 +40,7 @@ struct Seat {
 };
 
 using WorkerSeat = Seat<kWidth>;
-using HelperSeat = Seat<greater(kHelperWidth, kWidth)>;
+using HelperSeat = Seat<max(kHelperWidth, kWidth)>;
 static_assert(WorkerSeat::kSeats <= kWorkers && (!kHelped || HelperSeat::kSeats <= kHelpers));
 
 // The shuffle tells the compiler that branches on this never split a warp.

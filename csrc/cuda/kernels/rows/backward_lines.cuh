@@ -101,8 +101,8 @@ class BackwardLines {
   INLINE void finish() const {
     if (kFeeds && work_.fed && walk_.steps) {
       const Time t = walk_.time(walk_.steps - 1);
-      const Values h0 = as_fed(state_.read_from(d_.h0), walk_.track.cut(walk_.sequence, t));
-      const i64 line = walk_.sequence.line(t, walk_.track.row);
+      const Values h0 = as_fed(state_.read_from(d_.h0), walk_.track.is_reset(walk_.sequence, t));
+      const i64 line = walk_.sequence.token(t, walk_.track.row);
       store_pack<kHidden>(elements(work_.fed) + line * launch_.fed_stride, state_.unit, h0);
     }
     const Walk padding = walk_.padding(work_.span);

@@ -27,7 +27,7 @@ struct Walk {
       : sequence(sequence_of(launch)),
         track{row, length_of(sequence, row), launch.layer.direction[side].reverse} {
     const Span& span = launch.work[side].span;
-    steps = greater(0, lesser(span.end, track.length) - span.begin);
+    steps = max(0, min(span.end, track.length) - span.begin);
     pace = track.reverse != backward ? -1 : 1;
     first = pace < 0 && steps ? span.begin + steps - 1 : span.begin;
   }

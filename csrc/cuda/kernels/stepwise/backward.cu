@@ -49,7 +49,7 @@ INLINE Values multiply(const Place& at, Partials& shared) {
     const Track track = at.track_of(8 * tile + lane_index() / 4);
     const Time next = track.after(at.t);
     dz[tile] = at.work.span.covers(track, next)
-                   ? elements(at.work.dz) + at.sequence.line(next, track.row) * at.launch.z_stride
+                   ? elements(at.work.dz) + at.sequence.token(next, track.row) * at.launch.z_stride
                    : nullptr;
   }
   WarpSums sums(shared.exchange[warp_index()]);

@@ -25,8 +25,8 @@ class BackwardCells : public Place {
     product = fetch<Real>(work.product, track.row * launch.product_stride,
                           carries && continues_ && !kOwnProduct);
     h0_ = fetch(d.h0, state, kFillsFed && active && work.fed && t == track.first());
-    cut_ = active && track.cut(sequence, t);
-    next_is_cut_ = continues_ && track.cut(sequence, track.after(t));
+    cut_ = active && track.is_reset(sequence, t);
+    next_is_cut_ = continues_ && track.is_reset(sequence, track.after(t));
   }
 
   INLINE bool was_fed_zeros() const { return cut_ || (t == track.first() && !d.h0); }
@@ -70,7 +70,7 @@ class BackwardCells : public Place {
       store(work.fed, line * launch.fed_stride, parameters.fed(h0_, active && !cut_));
     }
     if (active && continues_) {
-      store(work.fed, sequence.line(track.after(t), track.row) * launch.fed_stride,
+      store(work.fed, sequence.token(track.after(t), track.row) * launch.fed_stride,
             parameters.fed(h, !next_is_cut_));
     }
   }

@@ -24,8 +24,8 @@ INLINE void add_product(const Place& at, const Array& matrix, const BlockOf& blo
   const auto load = [&](int k) {
     Stage stage{};
     UNROLL for (int i = 0; i < kGates * kGroups; ++i) {
-      const int unit = lesser(at.first_unit + i / kGates * 8 + lane_index() / 4, kHidden - 1);
-      const i64 row = greater(0, block_of(i % kGates)) * kHidden + unit;
+      const int unit = min(at.first_unit + i / kGates * 8 + lane_index() / 4, kHidden - 1);
+      const i64 row = max(0, block_of(i % kGates)) * kHidden + unit;
       stage.weights[i / kGates][i % kGates] = load_slice<Depth>(elements(matrix) + row * Depth, k);
     }
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {

@@ -19,8 +19,9 @@ class ForwardCells : public Place {
     c0_ = fetch_state(d.c0, exists);
     const bool passes_h0 = kRagged && (track.length == 0 || track.after(t) == track.first());
     h0_ = fetch(d.h0, state, exists && !kProjected && (d.h0_copy || passes_h0));
-    cut_ = active && track.cut(sequence, t);
-    feeds_next_ = exists && track.active(track.after(t)) && !track.cut(sequence, track.after(t));
+    cut_ = active && track.is_reset(sequence, t);
+    feeds_next_ =
+        exists && track.active(track.after(t)) && !track.is_reset(sequence, track.after(t));
   }
 
   INLINE Values entering() const { return cut_ ? Values{} : values_of(c0_); }

@@ -46,7 +46,7 @@ class Place {
         in_span(launch.step < work.span.steps()),
         active(exists && in_span && track.active(t)),
         is_padding(kRagged && !kPacked && exists && in_span && !active),
-        line(active || is_padding ? sequence.line(t, track.row) : 0),
+        line(active || is_padding ? sequence.token(t, track.row) : 0),
         state(exists ? sequence.origin(track.row) * kHidden : 0) {}
 
   static INLINE int local_row() { return thread_index() / kRowThreads; }

@@ -131,7 +131,7 @@ INLINE Words load_slice(const Scalar* row, int k) {
 template <int Depth, class Load, class Use>
 INLINE void stream_depth(const Load& load, const Use& use) {
   constexpr int kRounds = (Depth + kWarps * kRoundDepth - 1) / (kWarps * kRoundDepth);
-  constexpr int kStages = lesser(kInFlight, kRounds);
+  constexpr int kStages = min(kInFlight, kRounds);
   const int first = warp_index() * kRoundDepth + lane_index() % 4 * kSliceDepth;
   const auto load_round = [&](int round) { return load(first + round * kWarps * kRoundDepth); };
   decltype(load(0)) stages[kStages];

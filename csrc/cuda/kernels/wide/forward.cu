@@ -104,7 +104,7 @@ INLINE void run_cells(const Team& team, Shared& shared) {
   const StatePlace<kQuad> state{walk, team.unit()};
   Lines lines(team.launch, team.side, walk, team.unit(), kLead);
   const Feedback feedback(team, state, shared);
-  const bool starts_cut = walk.runs(0) && walk.track.cut(walk.sequence, walk.first);
+  const bool starts_cut = walk.runs(0) && walk.track.is_reset(walk.sequence, walk.first);
   Lines::Results cells;
   cells.entering = starts_cut ? Quad{} : state.read_from(team.d.c0);
   if (team.d.h0 && team.steps > 0) feedback.send(0, state.read_from(team.d.h0), starts_cut);

@@ -32,7 +32,7 @@ struct Fragments {
     Patch patches[kShare][2];
     float peak[2] = {};
     UNROLL for (int i = 0; i < 2 * kShare; ++i) {
-      const int slice = half * kSlices + lesser(i / 2 * kPackWarps + warp_index(), kSlices - 1);
+      const int slice = half * kSlices + min(i / 2 * kPackWarps + warp_index(), kSlices - 1);
       Patch& patch = patches[i / 2][i % 2];
       patch = patch_at(rank, warp, slice * kSliceDepth + i % 2 * 8 + lane_index() % 4 * 2);
       UNROLL for (int j = 0; j < 4; ++j) peak[j / 2] = raise_peak(peak[j / 2], patch[j / 2][j % 2]);

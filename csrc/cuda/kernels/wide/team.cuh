@@ -48,14 +48,14 @@ class Team {
         side(number(launch) & (launch.layer.directions - 1)),
         group(number(launch) >> (launch.layer.directions - 1)),
         d(launch.layer.direction[side]),
-        tiles(lesser(kTiles, ceil_div(launch.layer.sequence.batch, kTileRows) - group * kTiles)),
+        tiles(min(kTiles, ceil_div(launch.layer.sequence.batch, kTileRows) - group * kTiles)),
         // Packed rows are sorted.
         steps(kPacked ? shuffle(walk(0, false).steps, 0) : launch.work[side].span.steps()),
         backward_(backward) {}
 
   INLINE bool multiplies() const { return warp < kProductWarps; }
   INLINE int phases() const { return (tiles + kPhaseTiles - 1) / kPhaseTiles; }
-  INLINE int tiles_in(int phase) const { return lesser(kPhaseTiles, tiles - phase * kPhaseTiles); }
+  INLINE int tiles_in(int phase) const { return min(kPhaseTiles, tiles - phase * kPhaseTiles); }
 
   // These are for a warp that does not multiply. Each lane has a quad of units in one row.
   INLINE u32 tile() const { return warp - kProductWarps; }  // kTiles or more for a spare warp

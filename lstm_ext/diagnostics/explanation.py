@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lstm_ext import dispatch
 from lstm_ext.backends import passes
+from lstm_ext.convert import dispatch
 from lstm_ext.core import checks
 from lstm_ext.core.call import Call
 from lstm_ext.engines import routing, stack, watching

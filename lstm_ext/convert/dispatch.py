@@ -182,7 +182,7 @@ def _config(is_gru: bool, ih: Sequence[int], hh: Sequence[int], *options: Any) -
         bias=bias,
         batch_first=batch_first,
         is_cell=is_cell,
-        is_gru=is_gru,
+        kind=int(is_gru),
         dropout=dropout * train,
     )
 

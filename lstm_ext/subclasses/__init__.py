@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from lstm_ext import dispatch
+from lstm_ext.convert import dispatch
 from lstm_ext.core import torch_private
 from lstm_ext.core.config import Config
 from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
@@ -70,7 +70,7 @@ class _BeneathLayers(_Beneath, torch_private.StoredFlatWeights):
             bidirectional=bool(self.bidirectional),
             bias=self.bias,
             batch_first=self.batch_first,
-            is_gru=self.mode == "GRU",
+            kind=int(self.mode == "GRU"),
             dropout=self.dropout if self.training else 0.0,
         )
 
@@ -85,7 +85,7 @@ class _BeneathCell(_Beneath):
             hidden_size=self.hidden_size,
             bias=bool(self.bias),
             is_cell=True,
-            is_gru=self._is_gru_cell(),
+            kind=int(self._is_gru_cell()),
         )
 
     def _is_gru_cell(self) -> bool:  # a method, since TorchScript reads no class attributes

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import lstm_ext
-from lstm_ext import stopwatch
+from lstm_ext.diagnostics import stopwatch
 
 UPDATES, BATCH, EMBEDDING, HIDDEN, HIDDEN_SHARE = 100, 32, 64, 128, 0.2
 CHARACTERS, BLANK, UNSCORED = 128, 0, -100
