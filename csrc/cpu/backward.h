@@ -13,12 +13,12 @@ struct BackwardWeights {
     const Weights& w = d.weights;
     const i64 rows = weight_blocks(layer.kind) * layer.hidden;
     const bool has_steps = layer.sequence.steps > 1;
-    if (dx) input = {layer, w.ih, rows, layer.input, Form::kPlain};
-    if (d.dh0 || has_steps) recurrent = {layer, w.hh, rows, layer.output, Form::kPlain};
+    if (dx) input = {usage_of(layer), w.ih, rows, layer.input, Form::kPlain};
+    if (d.dh0 || has_steps) recurrent = {usage_of(layer), w.hh, rows, layer.output, Form::kPlain};
     if (!w.hr) return;
-    unprojection = {layer, w.hr, layer.output, layer.hidden, Form::kPlain};
+    unprojection = {usage_of(layer), w.hr, layer.output, layer.hidden, Form::kPlain};
     if (d.gates && d.gradients.hh && has_steps) {
-      projection = {layer, w.hr, layer.output, layer.hidden, Form::kTransposed};
+      projection = {usage_of(layer), w.hr, layer.output, layer.hidden, Form::kTransposed};
     }
   }
 
@@ -31,7 +31,7 @@ struct BackwardWeights {
 
   GateWeights<Real> gates;
   PackedWeights<Real> input, recurrent, unprojection, projection;
-  Array dx;  // where this direction's share of the input gradient goes
+  Array dx;  // where this direction's parallel_for of the input gradient goes
 };
 
 // The gradient of W_hh needs the h that fed each step. Unless y is at hand, that h appears only
@@ -42,109 +42,116 @@ class BackwardWorker {
  public:
   BackwardWorker(const Layer& layer, const Schedule& schedule, int index,
                  const BackwardWeights<Real>& weights)
-      : lane(layer, schedule, index),
-        gradients(lane, index % schedule.lanes_per_direction == 0),
+      : partition(layer, schedule, index),
+        gradients(partition, index % schedule.partitions_per_direction == 0),
         layer_(layer),
-        d_(lane.direction),
-        multiplier_(lane.crew, layer, lane.chunk_size + lane.group_size, schedule.vnni),
+        d_(partition.direction),
+        gemm_(partition.threads, usage_of(layer), schedule.processor,
+              partition.chunk_size + partition.block_rows, max(kGates * layer.hidden, layer.input)),
         weights_(weights),
         vectors_(weights_.gates.vectors),
         rebuilds_h_(d_.gates && d_.gradients.hh),
-        shares_dz_(layer.kind == CellKind::kLstm && !layer.normalized()),
-        x_(lane.chunk_size, layer.input),
-        fed_(lane.chunk_size, layer.output, lane.group_size),
-        z_(d_.gates ? 0 : lane.chunk_size, weights_.gates.padded_width()),
-        dz_(lane.chunk_size, weight_blocks(layer.kind) * layer.hidden, lane.group_size),
-        own_input_dz_(shares_dz_ ? 0 : lane.chunk_size, weight_blocks(layer.kind) * layer.hidden),
-        dh_total_(layer.projected() ? lane.chunk_size : 0, layer.output),
-        unprojected_(layer.projected() ? lane.chunk_size : 0, layer.hidden),
-        dh_(lane.group_size, layer.output),
-        dc_(lane.group_size, layer.hidden),
-        d_unprojected_(layer.projected() ? lane.group_size : 0, layer.hidden),
-        normalizing_(layer.normalized() ? lane.row_slices() : 0,
+        shares_dz_(sums_gemms(layer.kind) && !layer.normalized()),
+        x_(partition.chunk_size, layer.input),
+        h_prev_(partition.chunk_size, layer.output, partition.block_rows),
+        z_(d_.gates ? 0 : partition.chunk_size, weights_.gates.padded_width()),
+        dz_(partition.chunk_size, weight_blocks(layer.kind) * layer.hidden, partition.block_rows),
+        own_input_dz_(shares_dz_ ? 0 : partition.chunk_size,
+                      weight_blocks(layer.kind) * layer.hidden),
+        dh_total_(layer.projected() ? partition.chunk_size : 0, layer.output),
+        unprojected_(layer.projected() ? partition.chunk_size : 0, layer.hidden),
+        dh_(partition.block_rows, layer.output),
+        dc_(partition.block_rows, layer.hidden),
+        d_unprojected_(layer.projected() ? partition.block_rows : 0, layer.hidden),
+        normalizing_(layer.normalized() ? partition.row_slices() : 0,
                      (2 * kGates + NormalizedRow<Real>::kScratch) * vectors_ * kLanes<Real>),
-        feeds_(lane.chunk_size),
-        unfed_(lane.group_size) {}
+        next_row_(partition.chunk_size),
+        pending_row_(partition.block_rows) {}
 
   void run() {
-    lane.zero_padding(weights_.dx, layer_.input, layer_.input);
-    lane.for_each_group([&] {
-      for (i64 slot = 0; slot < lane.rows; ++slot) open_row(slot);
-      lane.for_each_chunk(!d_.reverse, [&](i64 lines) {
-        gather_operands(lines);
-        lane.for_each_step([&](i64 t, i64 first, i64 rows) {
+    partition.zero_padding(weights_.dx, layer_.input, layer_.input);
+    partition.for_each_row_block([&] {
+      for (i64 slot = 0; slot < partition.rows; ++slot) open_row(slot);
+      partition.for_each_chunk(!d_.reverse, [&](i64 tokens) {
+        gather_operands(tokens);
+        partition.for_each_step([&](i64 t, i64 first, i64 rows) {
           if (layer_.projected()) unproject(t, first, rows);
-          lane.crew.share_slices(rows, 100 * rows * vectors_, [&](int slice, i64 begin, i64 end) {
-            for (i64 slot = begin; slot < end; ++slot) differentiate(first + slot, slot, slice);
-          });
+          partition.threads.parallel_slices(rows, 100 * rows * vectors_,
+                                            [&](int slice, i64 begin, i64 end) {
+                                              for (i64 slot = begin; slot < end; ++slot)
+                                                differentiate(first + slot, slot, slice);
+                                            });
           carry_dh(t, first, rows);
         });
         gradients.close_chunk();
-        take_input_gradients(lines);
-        take_recurrent_gradients(lines);
+        take_input_gradients(tokens);
+        take_recurrent_gradients(tokens);
       });
-      for (i64 slot = 0; slot < lane.rows; ++slot) close_row(slot);
+      for (i64 slot = 0; slot < partition.rows; ++slot) close_row(slot);
     });
     gradients.finish();
   }
 
-  Lane lane;
-  LaneGradients<Real> gradients;
+  Partition partition;
+  PartitionGradients<Real> gradients;
 
  private:
   using V = Vector<Real>;
 
   void open_row(i64 slot) {
-    const i64 row = lane.origin(slot);
+    const i64 row = partition.origin(slot);
     read_row<Real>(dh_[slot], d_.dh_n + row * layer_.output, layer_.output);
     read_row<Real>(dc_[slot], d_.dc_n + row * layer_.hidden, layer_.hidden);
   }
 
   void close_row(i64 slot) {
-    if (layer_.kind == CellKind::kGru) {
+    if (!has_cell_state(layer_.kind)) {
       for (i64 v = 0; v < vectors_; ++v) dh_[slot][v] += dc_[slot][v];
     }
-    write_row<Real>(d_.dh0 + lane.origin(slot) * layer_.output, dh_[slot], layer_.output);
-    write_row<Real>(d_.dc0 + lane.origin(slot) * layer_.hidden, dc_[slot], layer_.hidden);
+    write_row<Real>(d_.dh0 + partition.origin(slot) * layer_.output, dh_[slot], layer_.output);
+    write_row<Real>(d_.dc0 + partition.origin(slot) * layer_.hidden, dc_[slot], layer_.hidden);
   }
 
-  // Whether the h that feeds a line comes from a line that is still to be differentiated.
+  // Whether the h that feeds a token comes from a token that is still to be differentiated.
   bool awaits_h(i64 index) const {
-    const auto [t, slot] = lane.lines[index];
-    const Track& track = lane.group[slot];
+    const auto [t, slot] = partition.tokens[index];
+    const Track& track = partition.block[slot];
     return rebuilds_h_ && t != track.first() && !track.is_reset(layer_.sequence, t);
   }
 
   // Collects the x and h that fed the chunk, and recomputes its gates if they were not saved.
-  void gather_operands(i64 lines) {
+  void gather_operands(i64 tokens) {
     const bool recompute = !d_.gates;
-    for (i64 index = 0; index < lines; ++index) {
-      const std::optional<i64> line = awaits_h(index) ? std::optional(index) : std::nullopt;
-      feeds_[index] = std::exchange(unfed_[lane.lines[index].slot], line);
+    for (i64 index = 0; index < tokens; ++index) {
+      const std::optional<i64> token = awaits_h(index) ? std::optional(index) : std::nullopt;
+      next_row_[index] = std::exchange(pending_row_[partition.tokens[index].slot], token);
     }
-    lane.for_each(lines, 4 * (layer_.input + layer_.output), [&](i64 index) {
-      const auto [t, slot] = lane.lines[index];
+    partition.for_each(tokens, 4 * (layer_.input + layer_.output), [&](i64 index) {
+      const auto [t, slot] = partition.tokens[index];
       if (recompute || d_.gradients.ih) {
-        read_row<Real>(x_[index], layer_.x + lane.element(layer_.x_strides, index), layer_.input);
+        read_row<Real>(x_[index], layer_.x + partition.element(layer_.x_strides, index),
+                       layer_.input);
       }
       if (recompute || (rebuilds_h_ && !awaits_h(index))) {
-        read_row<Real>(fed_[index], layer_.previous_h(d_, layer_.sequence, lane.group[slot], t),
+        read_row<Real>(h_prev_[index],
+                       layer_.previous_h(d_, layer_.sequence, partition.block[slot], t),
                        layer_.output);
-        lane.drop(fed_.scalars(index), slot);
+        partition.drop(h_prev_.scalars(index), slot);
       }
     });
-    if (recompute) recompute_gates(lines);
+    if (recompute) recompute_gates(tokens);
   }
 
-  void recompute_gates(i64 lines) {
+  void recompute_gates(i64 tokens) {
     const GateWeights<Real>& gates = weights_.gates;
-    multiplier_.by_weights(x_, 0, lines, gates.input, false, gates.into_slots(z_, 0, 0));
+    gemm_.multiply(x_, 0, tokens, gates.input, false, gates.into_slots(z_, 0, 0));
     if (layer_.normalized()) {
-      return multiplier_.by_weights(fed_, 0, lines, gates.recurrent, false,
-                                    gates.into_slots(z_, 0, kGates));
+      return gemm_.multiply(h_prev_, 0, tokens, gates.recurrent, false,
+                            gates.into_slots(z_, 0, kGates));
     }
-    multiplier_.by_weights(
-        fed_, 0, lines, gates.recurrent, false, [&](i64 index, i64 panel, PanelRow<Real>& sums) {
+    gemm_.multiply(
+        h_prev_, 0, tokens, gates.recurrent, false,
+        [&](i64 index, i64 panel, PanelRow<Real>& sums) {
           V z[kGates], *const stored = z_[index] + panel;
           with_kind(layer_.kind,
                     [&](auto kind) { gates.template join<kind.value>(z, stored, vectors_, sums); });
@@ -159,20 +166,20 @@ class BackwardWorker {
   }
 
   void unproject(i64 t, i64 first, i64 rows) {
-    lane.for_each(rows, 4 * layer_.output, [&](i64 slot) {
-      const Array dy = d_.dy + lane.element(layer_.dy_strides, first + slot);
+    partition.for_each(rows, 4 * layer_.output, [&](i64 slot) {
+      const Array dy = d_.dy + partition.element(layer_.dy_strides, first + slot);
       for (i64 v = 0; v < vectors_for<Real>(layer_.output); ++v) {
         dh_total_[first + slot][v] = total_dh(dy, slot, v);
       }
     });
-    multiplier_.by_weights(dh_total_, first, rows, weights_.unprojection, t % 2,
-                           into_rows(d_unprojected_, vectors_ * kLanes<Real>));
+    gemm_.multiply(dh_total_, first, rows, weights_.unprojection, t % 2,
+                   into_rows(d_unprojected_, vectors_ * kLanes<Real>));
   }
 
   // A normalised row is read all at once, and then nothing is for a long time.
   void prefetch_gates(i64 index) const {
-    if (!d_.gates || index >= i64(lane.lines.size())) return;
-    const Array gates = d_.gates + lane.line(index) * layer_.gate_width();
+    if (!d_.gates || index >= i64(partition.tokens.size())) return;
+    const Array gates = d_.gates + partition.token(index) * layer_.gate_width();
     for (i64 byte = 0; byte < layer_.gate_width() * size_of(gates.dtype); byte += kCacheLine) {
       __builtin_prefetch(static_cast<const char*>(gates.data) + byte);
     }
@@ -180,26 +187,24 @@ class BackwardWorker {
 
   void differentiate(i64 index, i64 slot, int slice) {
     const GateWeights<Real>& gates = weights_.gates;
-    const i64 line = lane.line(index), hidden = layer_.hidden;
+    const i64 token = partition.token(index), hidden = layer_.hidden;
     const bool projected = layer_.projected();
-    const Array saved = d_.gates ? d_.gates + line * gates.slots * hidden : z_.array(index);
+    const Array saved = d_.gates ? d_.gates + token * gates.slots * hidden : z_.array(index);
     const i64 gate_stride = d_.gates ? hidden : vectors_ * kLanes<Real>;
-    const Array dy = d_.dy + lane.element(layer_.dy_strides, index);
+    const Array dy = d_.dy + partition.element(layer_.dy_strides, index);
     const auto part = [hidden](Array row, i64 first, i64 v) {
       return load<Real>(row, first + v * kLanes<Real>, hidden - v * kLanes<Real>);
     };
-    const auto entering = [&, cells = d_.cells + line * hidden](i64 v) {
-      return part(cells, 0, v);
-    };
+    const auto c_prev = [&, cells = d_.cells + token * hidden](i64 v) { return part(cells, 0, v); };
     const auto dh = [&](i64 v) {
       return projected ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
     };
-    V *const dc = dc_[slot], *const h = projected       ? unprojected_[index]
-                                        : feeds_[index] ? fed_[*feeds_[index]]
-                                                        : nullptr;
+    V *const dc = dc_[slot], *const h = projected          ? unprojected_[index]
+                                        : next_row_[index] ? h_prev_[*next_row_[index]]
+                                                           : nullptr;
     const Array recurrent_dz = dz_.array(index), input_dz = this->input_dz().array(index);
     const auto sums = gradients.cell_sums(slice);
-    if (const Array dc_step = d_.dc_steps + line * layer_.directions * hidden) {
+    if (const Array dc_step = d_.dc_steps + token * layer_.directions * hidden) {
       for (i64 v = 0; v < vectors_; ++v) dc[v] += part(dc_step, 0, v);
     }
 
@@ -210,7 +215,7 @@ class BackwardWorker {
         read_row<Real>(products + block * vectors_, saved + block * gate_stride, hidden);
       }
       return NormalizedRow(gates, hidden, products)
-          .backward(entering, dh, dc, sums, gradients.gain_sums(slice),
+          .backward(c_prev, dh, dc, sums, gradients.gain_sums(slice),
                     products + gates.slots * vectors_, h, input_dz, recurrent_dz);
     }
     with_kind(layer_.kind, [&](auto kind) {
@@ -219,7 +224,7 @@ class BackwardWorker {
         V z[kGates], dz[kGates];
         UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] =
             part(saved, gate * gate_stride, v);
-        const auto jacobian = cell.linearize(z, entering(v));
+        const auto jacobian = cell.linearize(z, c_prev(v));
         cell.backward(jacobian, dh(v), dc[v], dz, sums[v]);
         UNROLL for (int gate = 0; gate < kGates; ++gate) {
           const i64 unit = v * kLanes<Real>;
@@ -227,7 +232,7 @@ class BackwardWorker {
             if (block >= 0) store<Real>(to, block * hidden + unit, hidden - unit, dz[gate]);
           };
           write(recurrent_dz, recurrent_block(kind, gate));
-          if (kind != CellKind::kLstm) write(input_dz, input_block(kind, gate));
+          if (!sums_gemms(kind)) write(input_dz, input_block(kind, gate));
         }
         if (h) h[v] = jacobian.h;
       }
@@ -236,44 +241,45 @@ class BackwardWorker {
 
   // Takes dh through the recurrent weights, then dropout and resets, to the step before.
   void carry_dh(i64 t, i64 first, i64 rows) {
-    multiplier_.by_weights(dz_, first, rows, weights_.recurrent, t % 2,
-                           into_rows(dh_, layer_.output));
+    gemm_.multiply(dz_, first, rows, weights_.recurrent, t % 2, into_rows(dh_, layer_.output));
     for (i64 slot = 0; slot < rows; ++slot) {
-      lane.drop(dh_.scalars(slot), slot);
-      if (lane.group[slot].is_reset(layer_.sequence, t)) {
+      partition.drop(dh_.scalars(slot), slot);
+      if (partition.block[slot].is_reset(layer_.sequence, t)) {
         dh_.zero(slot);
         dc_.zero(slot);
       }
     }
   }
 
-  void take_input_gradients(i64 lines) {
-    multiplier_.by_weights(input_dz(), 0, lines, weights_.input, false,
-                           into<Real>(layer_.input, false, [&](i64 index) {
-                             return weights_.dx + lane.line(index) * layer_.input;
-                           }));
-    gradients.ih.add(multiplier_, input_dz(), x_, 0, lines);
+  void take_input_gradients(i64 tokens) {
+    gemm_.multiply(input_dz(), 0, tokens, weights_.input, false,
+                   into<Real>(layer_.input, false, [&](i64 index) {
+                     return weights_.dx + partition.token(index) * layer_.input;
+                   }));
+    gradients.ih.add(gemm_, input_dz(), x_, 0, tokens);
   }
 
-  void take_recurrent_gradients(i64 lines) {
-    gradients.hr.add(multiplier_, dh_total_, unprojected_, 0, lines);
-    multiplier_.by_weights(unprojected_, 0, lines, weights_.projection, false,
-                           into<Real>(layer_.output, false, [&](i64 index) {
-                             return feeds_[index] ? fed_.array(*feeds_[index]) : Array{};
-                           }));
-    lane.for_each(d_.keep ? lines : 0, 4 * layer_.output, [&](i64 index) {
-      if (feeds_[index]) lane.drop(fed_.scalars(*feeds_[index]), lane.lines[index].slot);
+  void take_recurrent_gradients(i64 tokens) {
+    gradients.hr.add(gemm_, dh_total_, unprojected_, 0, tokens);
+    gemm_.multiply(unprojected_, 0, tokens, weights_.projection, false,
+                   into<Real>(layer_.output, false, [&](i64 index) {
+                     return next_row_[index] ? h_prev_.array(*next_row_[index]) : Array{};
+                   }));
+    partition.for_each(d_.keep ? tokens : 0, 4 * layer_.output, [&](i64 index) {
+      if (next_row_[index])
+        partition.drop(h_prev_.scalars(*next_row_[index]), partition.tokens[index].slot);
     });
-    i64 ready = lines;
-    for (i64 slot = 0; slot < lane.rows; ++slot) ready = min(ready, unfed_[slot].value_or(lines));
-    gradients.hh.add(multiplier_, dz_, fed_, -waiting_, waiting_ + ready);
-    waiting_ = lines - ready;
-    for (i64 index = ready; index < lines; ++index) {
-      dz_.copy(index, index - lines);
-      if (auto& line = unfed_[lane.lines[index].slot]) {
-        line = index - lines;
+    i64 ready = tokens;
+    for (i64 slot = 0; slot < partition.rows; ++slot)
+      ready = min(ready, pending_row_[slot].value_or(tokens));
+    gradients.hh.add(gemm_, dz_, h_prev_, -waiting_, waiting_ + ready);
+    waiting_ = tokens - ready;
+    for (i64 index = ready; index < tokens; ++index) {
+      dz_.copy(index, index - tokens);
+      if (auto& token = pending_row_[partition.tokens[index].slot]) {
+        token = index - tokens;
       } else {
-        fed_.copy(index, index - lines);
+        h_prev_.copy(index, index - tokens);
       }
     }
   }
@@ -282,40 +288,45 @@ class BackwardWorker {
 
   const Layer& layer_;
   const Direction& d_;
-  Multiplier<Real> multiplier_;
+  Gemm<Real> gemm_;
   const BackwardWeights<Real>& weights_;
   const i64 vectors_;
   const bool rebuilds_h_;
   const bool shares_dz_;  // whether both products have the same gradient, the recurrent one's dz_
-  Matrix<Real> x_, fed_, z_, dz_, own_input_dz_, dh_total_, unprojected_;  // by line of the chunk
-  Matrix<Real> dh_, dc_, d_unprojected_;                                   // by slot of the group
-  Matrix<Real> normalizing_;                                               // by slice of the crew
-  std::vector<std::optional<i64>> feeds_;  // by line: the row of fed_ that its h goes to
-  std::vector<std::optional<i64>> unfed_;  // by slot: the row of fed_ that awaits its next h
-  i64 waiting_ = 0;                        // lines in the margin
+  Matrix<Real> x_, h_prev_, z_, dz_, own_input_dz_, dh_total_,
+      unprojected_;                           // by token of the chunk
+  Matrix<Real> dh_, dc_, d_unprojected_;      // by slot of the group
+  Matrix<Real> normalizing_;                  // by slice of the threads
+  std::vector<std::optional<i64>> next_row_;  // by token: the row of h_prev_ that its h goes to
+  std::vector<std::optional<i64>>
+      pending_row_;  // by slot: the row of h_prev_ that awaits its next h
+  i64 waiting_ = 0;  // tokens in the margin
 };
 
 template <class Real>
 void backward(const Layer& layer, Processor processor) {
   const Schedule schedule(layer, processor, true);
   const i64 dx_size = layer.sequence.tokens * layer.input;
-  const Memory second_dx(layer.dx && layer.directions == 2 ? dx_size * sizeof(Real) : 0);
+  const Scratch second_dx(layer.dx && layer.directions == 2 ? dx_size * sizeof(Real) : 0);
   std::vector<Array> dx{layer.dx, {second_dx.data(), kDtypeOf<Real>}};
   dx.resize(layer.directions);
   prefer_huge_pages(layer.dx, dx_size);
   std::optional<BackwardWeights<Real>> own[2];
   const BackwardWeights<Real>* weights[2];
-  for (int side = 0; side < layer.directions; ++side) {
-    weights[side] = &own[side].emplace(layer, layer.direction[side], dx[side]);
+  for (int direction_index = 0; direction_index < layer.directions; ++direction_index) {
+    weights[direction_index] =
+        &own[direction_index].emplace(layer, layer.direction[direction_index], dx[direction_index]);
   }
-  const auto workers = hire<BackwardWorker<Real>>(layer, schedule, weights);
-  run_lanes(schedule, own, workers);
-  for (int side = 0; side < layer.directions; ++side) {
-    std::vector<const LaneGradients<Real>*> lanes;
+  const auto workers = make_workers<BackwardWorker<Real>>(layer, schedule, weights);
+  run_partitions(schedule, own, workers);
+  for (int direction_index = 0; direction_index < layer.directions; ++direction_index) {
+    std::vector<const PartitionGradients<Real>*> partitions;
     for (const auto& worker : workers) {
-      if (worker->lane.side == side) lanes.push_back(&worker->gradients);
+      if (worker->partition.direction_index == direction_index)
+        partitions.push_back(&worker->gradients);
     }
-    combine_lanes(layer, layer.direction[side].gradients, lanes, schedule.threads);
+    combine_partitions(layer, layer.direction[direction_index].gradients, partitions,
+                       schedule.threads);
   }
   add_up<Real>(layer.dx, dx_size, dx, schedule.threads);
 }

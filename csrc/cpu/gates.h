@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cell.h"
-#include "cpu/product.h"
+#include "cpu/gemm.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
@@ -27,8 +27,8 @@ struct GateWeights {
         gains(w.ln_ih ? reinterpret_cast<Gains<Real>*>(cells + vectors) : nullptr) {
     const i64 hidden = layer.hidden, rows = weight_blocks(kind) * hidden;
     if (with_products) {
-      input = {layer, w.ih, rows, layer.input, Form::kGates};
-      recurrent = {layer, w.hh, rows, layer.output, Form::kGates};
+      input = {usage_of(layer), w.ih, rows, layer.input, Form::kGates, weight_blocks(kind)};
+      recurrent = {usage_of(layer), w.hh, rows, layer.output, Form::kGates, weight_blocks(kind)};
     }
     for (i64 v = 0; v < vectors; ++v) {
       const i64 unit = v * kLanes<Real>;
@@ -54,15 +54,16 @@ struct GateWeights {
     }
   }
 
-  // A line of scratch pre-activations has the slots of Direction::gates, each padded to whole
+  // A token of scratch pre-activations has the slots of Direction::gates, each padded to whole
   // vectors.
   i64 padded_width() const { return slots * vectors * kLanes<Real>; }
 
-  // A finish that writes a product to the slots from `first_slot` on, of the lines from `first` on.
+  // A finish that writes a product to the slots from `first_slot` on, of the tokens from `first`
+  // on.
   auto into_slots(const Matrix<Real>& z, i64 first, int first_slot) const {
     return [&z, first, first_slot, stride = vectors, blocks = weight_blocks(kind)](
-               i64 line, i64 panel, const PanelRow<Real>& sums) {
-      V* const to = z[first + line] + first_slot * stride + panel;
+               i64 token, i64 panel, const PanelRow<Real>& sums) {
+      V* const to = z[first + token] + first_slot * stride + panel;
       UNROLL for (int block = 0; block < kGates; ++block) {
         if (block < blocks) to[block * stride] = sums[block];
       }
@@ -73,15 +74,15 @@ struct GateWeights {
   template <CellKind Kind>
   INLINE VectorCell cell(i64 v) const {
     const VectorCell& c = cells[v];
-    constexpr bool kGru = Kind == CellKind::kGru;
     return {{c.bias[0], c.bias[1], c.bias[2], c.bias[3]},
             {c.peephole[0], c.peephole[1], c.peephole[2]},
-            !kGru && c.has_peephole,
-            kGru || c.has_forget_gate,
+            has_cell_state(Kind) && c.has_peephole,
+            !has_cell_state(Kind) || c.has_forget_gate,
             Kind};
   }
 
-  // The gates of one vector of units, from their input products in a line and their recurrent ones.
+  // The gates of one vector of units, from their input products in a token and their recurrent
+  // ones.
   template <CellKind Kind>
   static INLINE void join(V (&z)[kGates], const V* inputs, i64 stride,
                           const PanelRow<Real>& recurrent) {
@@ -96,7 +97,7 @@ struct GateWeights {
   i64 vectors;
   int slots;
   CellKind kind;
-  Memory memory_;
+  Scratch memory_;
   VectorCell* cells;
   Gains<Real>* gains;  // null without layer normalisation
   PackedWeights<Real> input, recurrent;

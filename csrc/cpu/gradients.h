@@ -1,30 +1,31 @@
-// Parameter gradients, which each lane sums for its own rows, and their totals.
+// Parameter gradients, which each partition sums for its own rows, and their totals.
 #pragma once
 
 #include "cpu/gates.h"
-#include "cpu/schedule.h"
+#include "cpu/partition.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
-// One lane's share of a weight gradient. The first lane works in the gradient itself if it can.
+// One partition's parallel_for of a weight gradient. The first partition works in the gradient
+// itself if it can.
 template <class Real>
 class PartialGradient {
  public:
-  PartialGradient(Array gradient, i64 rows, i64 columns, bool first_lane)
+  PartialGradient(Array gradient, i64 rows, i64 columns, bool first_partition)
       : rows_(rows), columns_(columns), sum_(gradient) {
-    if (gradient && !(first_lane && gradient.dtype == kDtypeOf<Real>)) {
-      memory_ = Memory(rows * columns * sizeof(Real));
+    if (gradient && !(first_partition && gradient.dtype == kDtypeOf<Real>)) {
+      memory_ = Scratch(rows * columns * sizeof(Real));
       sum_ = {memory_.data(), kDtypeOf<Real>};
     }
     prefer_huge_pages(gradient, rows * columns);
   }
 
-  // Adds left^T * right over the lines first .. first + lines.
-  void add(Multiplier<Real>& multiplier, const Matrix<Real>& left, const Matrix<Real>& right,
-           i64 first, i64 lines) {
-    if (!sum_ || lines == 0) return;
-    multiplier.transposed(
-        left, rows_, right, columns_, first, lines,
+  // Adds left^T * right over the tokens first .. first + tokens.
+  void add(Gemm<Real>& gemm, const Matrix<Real>& left, const Matrix<Real>& right, i64 first,
+           i64 tokens) {
+    if (!sum_ || tokens == 0) return;
+    gemm.multiply_transposed(
+        left, rows_, right, columns_, first, tokens,
         into<Real>(columns_, started_, [sum = sum_.data, stride = columns_](i64 row) {
           return Array{static_cast<Real*>(sum) + row * stride, kDtypeOf<Real>};
         }));
@@ -39,21 +40,22 @@ class PartialGradient {
 
  private:
   i64 rows_, columns_;
-  Memory memory_;
+  Scratch memory_;
   Array sum_;
   bool started_ = false;
 };
 
-// One lane's share of all of them.
+// One partition's parallel_for of all of them.
 template <class Real>
-class LaneGradients {
+class PartitionGradients {
  public:
   using V = Vector<Real>;
 
-  LaneGradients(const Lane& lane, bool first_lane)
-      : LaneGradients(lane, lane.layer, lane.direction.gradients, first_lane) {}
+  PartitionGradients(const Partition& partition, bool first_partition)
+      : PartitionGradients(partition, partition.layer, partition.direction.gradients,
+                           first_partition) {}
 
-  // Gradients that are plain sums are kept for each slice of the crew, for one chunk at a time.
+  // Gradients that are plain sums are kept for each slice of the threads, for one chunk at a time.
   V (*cell_sums(int slice) const)[kSums] { return reinterpret_cast<V(*)[kSums]>(by_slice_[slice]); }
   Gains<Real>* gain_sums(int slice) const {
     return reinterpret_cast<Gains<Real>*>(by_slice_[slice] + kSums * vectors_);
@@ -85,14 +87,15 @@ class LaneGradients {
   Matrix<Real> sums;  // a row for each of the cell's sums, then for each member of Gains
 
  private:
-  LaneGradients(const Lane& lane, const Layer& layer, const Weights& totals, bool first_lane)
+  PartitionGradients(const Partition& partition, const Layer& layer, const Weights& totals,
+                     bool first_partition)
       : vectors_(vectors_for<Real>(layer.hidden)),
-        slices_(lane.row_slices()),
+        slices_(partition.row_slices()),
         gain_count_(layer.normalized() ? sizeof(Gains<Real>) / sizeof(V) : 0),
         by_slice_(slices_, (kSums + gain_count_) * vectors_ * kLanes<Real>),
-        ih(totals.ih, weight_blocks(layer.kind) * layer.hidden, layer.input, first_lane),
-        hh(totals.hh, weight_blocks(layer.kind) * layer.hidden, layer.output, first_lane),
-        hr(totals.hr, layer.output, layer.hidden, first_lane),
+        ih(totals.ih, weight_blocks(layer.kind) * layer.hidden, layer.input, first_partition),
+        hh(totals.hh, weight_blocks(layer.kind) * layer.hidden, layer.output, first_partition),
+        hr(totals.hr, layer.output, layer.hidden, first_partition),
         sums(kSums + gain_count_, layer.hidden) {
     for (int sum = 0; sum < kSums + gain_count_; ++sum) sums.zero(sum);
     for (int slice = 0; slice < slices_; ++slice) by_slice_.zero(slice);
@@ -119,22 +122,25 @@ void add_up(Array total, i64 size, const std::vector<Array>& parts, int threads)
 
 // Writes one direction's gradients.
 template <class Real>
-void combine_lanes(const Layer& layer, const Weights& totals,
-                   const std::vector<const LaneGradients<Real>*>& lanes, int threads) {
-  std::vector<Array> parts(lanes.size());
+void combine_partitions(const Layer& layer, const Weights& totals,
+                        const std::vector<const PartitionGradients<Real>*>& partitions,
+                        int threads) {
+  std::vector<Array> parts(partitions.size());
   const auto combine_matrix = [&](Array total,
-                                  PartialGradient<Real> LaneGradients<Real>::* member) {
-    for (size_t lane = 0; lane < lanes.size(); ++lane) parts[lane] = (lanes[lane]->*member).sum();
-    add_up<Real>(total, (lanes[0]->*member).size(), parts, threads);
+                                  PartialGradient<Real> PartitionGradients<Real>::* member) {
+    for (size_t partition = 0; partition < partitions.size(); ++partition)
+      parts[partition] = (partitions[partition]->*member).sum();
+    add_up<Real>(total, (partitions[0]->*member).size(), parts, threads);
   };
   const auto combine_sum = [&](Array total, int block, int sum) {
     if (!total || block < 0) return;
-    for (size_t lane = 0; lane < lanes.size(); ++lane) parts[lane] = lanes[lane]->sums.array(sum);
+    for (size_t partition = 0; partition < partitions.size(); ++partition)
+      parts[partition] = partitions[partition]->sums.array(sum);
     add_up<Real>(total + block * layer.hidden, layer.hidden, parts, threads);
   };
-  combine_matrix(totals.ih, &LaneGradients<Real>::ih);
-  combine_matrix(totals.hh, &LaneGradients<Real>::hh);
-  combine_matrix(totals.hr, &LaneGradients<Real>::hr);
+  combine_matrix(totals.ih, &PartitionGradients<Real>::ih);
+  combine_matrix(totals.hh, &PartitionGradients<Real>::hh);
+  combine_matrix(totals.hr, &PartitionGradients<Real>::hr);
   for (int gate = 0; gate < kGates; ++gate) {
     combine_sum(totals.bias_ih, input_block(layer.kind, gate), gate);
     combine_sum(totals.bias_hh, recurrent_block(layer.kind, gate), gate);

@@ -35,11 +35,11 @@ inline Block allocate_block(i64 bytes) {
 // Uninitialised memory, aligned to a cache line, that lives for one layer's pass on the calling
 // thread. Each such thread keeps one arena, since malloc would hand blocks of this size back to the
 // system after every call. Only the part that has been used takes up memory.
-class Memory {
+class Scratch {
  public:
-  Memory() = default;
+  Scratch() = default;
   // `lasting` memory is outside the arena, and may outlive the pass and the thread.
-  explicit Memory(i64 bytes, bool lasting = false) {
+  explicit Scratch(i64 bytes, bool lasting = false) {
     if (bytes == 0) return;
     thread_local Arena arena;
     if (lasting || arena.used + bytes > kArenaBytes) {

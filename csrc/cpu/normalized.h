@@ -15,7 +15,7 @@ class NormalizedRow {
   using Math = Simd<Real>;
   using Step = typename Cell<Math>::Step;
 
-  // `products` is a line of scratch pre-activations.
+  // `products` is a token of scratch pre-activations.
   NormalizedRow(const GateWeights<Real>& weights, i64 hidden, const V* products)
       : weights_(weights),
         hidden_(hidden),
@@ -45,14 +45,14 @@ class NormalizedRow {
   static constexpr int kScratch = sizeof(Step) / sizeof(V) + 1 + kGates;
 
   // Moves dc one step back, adds to the sums, and writes h and the gradients of the two products,
-  // which are dense. entering(v) and dh(v) give vectors of the entering c and of the gradient of h.
-  template <class Entering, class OutputGradient>
-  void backward(const Entering& entering, const OutputGradient& dh, V* dc, V (*sums)[kSums],
+  // which are dense. c_prev(v) and dh(v) give vectors of the c_prev c and of the gradient of h.
+  template <class PreviousCell, class OutputGradient>
+  void backward(const PreviousCell& c_prev, const OutputGradient& dh, V* dc, V (*sums)[kSums],
                 Gains<Real>* gain_sums, V* scratch, V* h, Array d_input, Array d_recurrent) const {
     V *const c = scratch, *const dz = c + vectors_;
     auto* const steps = reinterpret_cast<NormalizedStep<Math>*>(dz + kGates * vectors_);
     for (i64 v = 0; v < vectors_; ++v) {
-      const Step plain = plain_step(v, entering(v));
+      const Step plain = plain_step(v, c_prev(v));
       Step& kept = steps[v].step;
       kept.i = plain.i, kept.f = plain.f, kept.g = plain.g, kept.o = plain.o;
       c[v] = kept.c = plain.c;
@@ -79,7 +79,7 @@ class NormalizedRow {
       const V n = cell_moments.normalized(c[v]);
       dc[v] += live(cell_means.gradient(cell_moments, dz[v], n), v);
       V d[kGates];
-      cell.backward(steps[v].linearize(cell, entering(v)), dh(v), dc[v], d, sums[v]);
+      cell.backward(steps[v].linearize(cell, c_prev(v)), dh(v), dc[v], d, sums[v]);
       UNROLL for (int gate = 0; gate < kGates; ++gate) {
         const i64 at = gate * vectors_ + v;
         const V n_input = input_moments_.normalized(input_[at]);
@@ -164,7 +164,7 @@ class NormalizedRow {
     return found;
   }
 
-  INLINE Step plain_step(i64 v, V entering) const {
+  INLINE Step plain_step(i64 v, V c_prev) const {
     const Gains<Real>& gains = weights_.gains[v];
     V z[kGates];
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
@@ -172,7 +172,7 @@ class NormalizedRow {
       z[gate] = gains.input[gate] * input_moments_.normalized(input_[at]) +
                 gains.recurrent[gate] * recurrent_moments_.normalized(recurrent_[at]);
     }
-    return weights_.template cell<CellKind::kLstm>(v).forward(z, entering);
+    return weights_.template cell<CellKind::kLstm>(v).forward(z, c_prev);
   }
 
   INLINE NormalizedStep<Math> finish(const Step& plain, i64 v, V normalized_c) const {

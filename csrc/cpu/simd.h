@@ -94,7 +94,7 @@ struct Simd {
 
   // Through expm1, which keeps the relative error small near zero.
   static INLINE Value tanh(Value x) {
-    const PowerOfTwo e(at_most(x * Real(2 * kLog2E), kMostExponent));
+    const PowerOfTwo e(at_most(x * Real(2 * kLog2E), kMaxExponent));
     const Value power = e.scaled(Value{} + 1), expm1 = (power * e.rest) * e.slope + (power - 1);
     return expm1 / (expm1 + 2);
   }
@@ -155,7 +155,7 @@ struct Simd {
  private:
   static constexpr bool kDouble = sizeof(Real) == 8;
   static constexpr double kLog2E = 1.44269504088896340736;
-  static constexpr Real kMostExponent = std::numeric_limits<Real>::max_exponent - 3;
+  static constexpr Real kMaxExponent = std::numeric_limits<Real>::max_exponent - 3;
   static constexpr std::make_integer_sequence<int, kWidth> kIndices{};
   using Bits = typename VectorOf<std::conditional_t<kDouble, uint64_t, uint32_t>, kWidth>::Type;
 
@@ -248,7 +248,7 @@ struct Simd {
    private:
     static constexpr int kMantissa = std::numeric_limits<Real>::digits - 1;
     // Adding this rounds to an integer and leaves the biased exponent in the low bits.
-    static constexpr Real kRounder = Real(3ull << (kMantissa - 1)) + kMostExponent + 2;
+    static constexpr Real kRounder = Real(3ull << (kMantissa - 1)) + kMaxExponent + 2;
 
     INLINE void split(Value x) {
 #ifdef __AVX512F__
@@ -258,7 +258,7 @@ struct Simd {
         return;
       }
 #endif
-      x = at_least(at_most(x, kMostExponent), -kMostExponent);
+      x = at_least(at_most(x, kMaxExponent), -kMaxExponent);
       whole = x + kRounder - kRounder;
       rest = x - whole;
     }

@@ -121,7 +121,7 @@ class Matrix {
 
  private:
   i64 stride_ = 0;
-  Memory memory_;
+  Scratch memory_;
   Vector<Real>* data_ = nullptr;
 };
 

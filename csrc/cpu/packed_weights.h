@@ -1,8 +1,8 @@
 // The right-hand side of a matrix product, as panels of a few vectors of columns.
 #pragma once
 
-#include "cpu/bytes.h"
-#include "cpu/pairs.h"
+#include "cpu/bfloat16.h"
+#include "cpu/int8.h"
 #include "weight_store.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
@@ -16,9 +16,20 @@ enum class Encoding {
   kBytes,  // four int8 codes
 };
 
-inline Encoding encoding_of(const Layer& layer) {
-  if (layer.store && layer.store->int8) return Encoding::kBytes;
-  return pairs_pay(layer.dtype) ? Encoding::kPairs : Encoding::kReal;
+// What decides how a call's weights are packed.
+struct Usage {
+  Dtype dtype;
+  i64 steps, tokens;
+  WeightStore* store;  // null unless the packed weights outlive the call
+
+  Encoding encoding(Array weights) const {
+    if (store && store->int8) return Encoding::kBytes;
+    return pairs_pay(dtype) ? Encoding::kPairs : Encoding::kReal;
+  }
+};
+
+inline Usage usage_of(const Layer& layer) {
+  return {layer.dtype, layer.sequence.steps, layer.sequence.tokens, layer.store};
 }
 
 constexpr int values_per_element(Encoding encoding) { return 1 << int(encoding); }
@@ -26,8 +37,8 @@ constexpr int values_per_element(Encoding encoding) { return 1 << int(encoding);
 template <class Real>
 struct Panels {
   const Vector<Real>* data;
-  i64 depth, vectors;
-  i64 depth_stride, panel_stride;
+  i64 k, vectors;
+  i64 k_stride, panel_stride;
   int width = kPanelVectors;
 
   i64 count() const { return ceil_div(vectors, width); }
@@ -56,32 +67,34 @@ class PackedWeights {
   static constexpr int kWidth = kLanes<Real>;
 
   PackedWeights() = default;
-  PackedWeights(const Layer& layer, Array weights, i64 rows, i64 columns, Form form)
+  // `gates` is the number of blocks of rows in W, for Form::kGates.
+  PackedWeights(const Usage& usage, Array weights, i64 rows, i64 columns, Form form, int gates = 1)
       : weights_(weights),
         rows_(rows),
         columns_(columns),
         form_(form),
-        encoding_(encoding_of(layer)) {
-    const int width = form == Form::kGates ? weight_blocks(layer.kind) : kPanelVectors;
-    block_rows_ = form == Form::kGates ? layer.hidden : rows;
+        encoding_(usage.encoding(weights)) {
+    const int width = form == Form::kGates ? gates : kPanelVectors;
+    block_rows_ = form == Form::kGates ? rows / gates : rows;
     const i64 depth = ceil_div(this->depth(), values_per_element(encoding_));
     const i64 vectors = form == Form::kGates
                             ? width * vectors_for<Real>(block_rows_)
                             : vectors_for<Real>(form == Form::kPlain ? columns : rows);
     panels_ = {nullptr, depth, vectors, width, depth * width, width};
-    if (stays_in_place(layer)) {
+    if (stays_in_place(usage)) {
       if (form == Form::kPlain)
         panels_ = {static_cast<V*>(weights.data), depth, vectors, vectors, width};
       return;
     }
-    memory_ = Memory(panels_.count() * panels_.panel_stride * kVectorBytes, layer.store);
+    memory_ = Scratch(panels_.count() * panels_.panel_stride * kVectorBytes, usage.store);
     panels_.data = static_cast<V*>(memory_.data());
     if (encoding_ == Encoding::kBytes)
-      scales_ = Memory(vectors * sizeof(ColumnScales), layer.store);
+      scales_ = Scratch(vectors * sizeof(ColumnScales), usage.store);
   }
 
   const Panels<Real>& panels() const { return panels_; }
   i64 depth() const { return form_ == Form::kPlain ? rows_ : columns_; }
+  Encoding encoding() const { return encoding_; }
   Dtype dtype() const { return weights_.dtype; }
   // If not, the panels have no data, and a product reads the strips.
   bool has_panels() const { return panels_.data; }
@@ -112,14 +125,14 @@ class PackedWeights {
  private:
   // Packing costs several passes over the weights, and more once they outgrow the core's cache. A
   // pass serves all the rows of a step.
-  bool stays_in_place(const Layer& layer) const {
-    constexpr i64 kFewLines = 4, kMostLines = 32, kLargeWeights = 1 << 17;
-    const Sequence& s = layer.sequence;
-    if (layer.store || s.tokens > kMostLines) return false;
+  bool stays_in_place(const Usage& usage) const {
+    constexpr i64 kFewTokens = 4, kMaxTokens = 32, kLargeWeights = 1 << 17;
+    if (usage.store || usage.tokens > kMaxTokens) return false;
     if (form_ == Form::kPlain) {
-      return s.steps <= kFewLines && weights_.dtype == kDtypeOf<Real> && columns_ % kWidth == 0;
+      return usage.steps <= kFewTokens && weights_.dtype == kDtypeOf<Real> &&
+             columns_ % kWidth == 0;
     }
-    return s.steps == 1 || s.tokens <= kFewLines || rows_ * columns_ >= kLargeWeights;
+    return usage.steps == 1 || usage.tokens <= kFewTokens || rows_ * columns_ >= kLargeWeights;
   }
 
   ColumnScales* all_scales() const { return static_cast<ColumnScales*>(scales_.data()); }
@@ -128,7 +141,7 @@ class PackedWeights {
     const i64 first = panel * kPanelVectors * kWidth;
     const i64 count = min(columns_ - first, kPanelVectors * kWidth);
     const auto row = [&](i64 k) { return k < rows_ ? weights_ + (k * columns_ + first) : Array{}; };
-    for (i64 k = 0; k < panels_.depth; ++k, to += kPanelVectors) {
+    for (i64 k = 0; k < panels_.k; ++k, to += kPanelVectors) {
       if (encoding_ == Encoding::kReal) read_row<Real>(to, row(k), count);
       if constexpr (kMayPair<Real>) {
         if (encoding_ == Encoding::kPairs) pair_rows(to, row(2 * k), row(2 * k + 1), count);
@@ -139,7 +152,7 @@ class PackedWeights {
   // Its loads jump about too much for the processor to foresee, so it asks for the next strip.
   void transpose_panel(V* to, i64 panel) const {
     const bool widens = encoding_ == Encoding::kReal && weights_.dtype != kDtypeOf<Real>;
-    const i64 depth = panels_.depth, width = panels_.width;
+    const i64 depth = panels_.k, width = panels_.width;
     for (int v = 0; v < panels_.vectors_in(panel); ++v) {
       const auto [first, rows, row_bytes] = strip(panel, v);
       const char* next_strip = (v + 1 < width ? strip(panel, v + 1) : strip(panel + 1, 0)).first;
@@ -176,9 +189,9 @@ class PackedWeights {
       const auto [first, rows, row_bytes] = strip(panel, v);
       Floats scales{}, sums{};
       for (i64 i = 0; i < rows; ++i) {
-        scales[i] = reinterpret_cast<const float*>(first + i * row_bytes)[panels_.depth];
+        scales[i] = reinterpret_cast<const float*>(first + i * row_bytes)[panels_.k];
       }
-      for (i64 k = 0; k < panels_.depth; ++k) {
+      for (i64 k = 0; k < panels_.k; ++k) {
         sums = add_byte_products(sums, ones, packed[k * panels_.width + v]);
       }
       all_scales()[panel * panels_.width + v] = {scales, (Words)sums};
@@ -190,7 +203,7 @@ class PackedWeights {
   Form form_ = Form::kPlain;
   Encoding encoding_ = Encoding::kReal;
   Panels<Real> panels_{};
-  Memory memory_, scales_;
+  Scratch memory_, scales_;
 };
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

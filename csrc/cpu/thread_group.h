@@ -12,25 +12,25 @@ namespace lstm::cpu::INSTRUCTION_SET {
 
 // There is no barrier: each member has a slice of every loop, and the leader takes over any slice
 // that its owner has not started. A member that loses its core delays only the slice it holds.
-class Crew {
+class ThreadGroup {
  public:
-  explicit Crew(int size) : size_(size), claimed_(size > 1 ? size : 0) {}
+  explicit ThreadGroup(int size) : size_(size), claimed_(size > 1 ? size : 0) {}
 
   int size() const { return size_; }
 
   // Calls body(begin, end) on pieces of [0, count). `cost` is the loop's vector instructions.
   template <class Body>
-  void share(i64 count, i64 cost, const Body& body) {
-    share_slices(count, cost, [&](int, i64 begin, i64 end) { body(begin, end); });
+  void parallel_for(i64 count, i64 cost, const Body& body) {
+    parallel_slices(count, cost, [&](int, i64 begin, i64 end) { body(begin, end); });
   }
 
   // Likewise body(slice, begin, end). The pieces do not depend on which threads take them.
   template <class Body>
-  void share_slices(i64 count, i64 cost, const Body& body) {
+  void parallel_slices(i64 count, i64 cost, const Body& body) {
     const auto run =
         [](const void* erased, int slice, i64 begin, i64 end)
             __attribute__((noinline)) { (*static_cast<const Body*>(erased))(slice, begin, end); };
-    const int slices = min(min(size_, count), cost / kLeastSliceCost);
+    const int slices = min(min(size_, count), cost / kMinSliceCost);
     if (slices < 2) return run(&body, 0, 0, count);
     job_.run = run;
     job_.body = &body;
@@ -58,7 +58,7 @@ class Crew {
   void dismiss() { job_.number.store(kDismissed, std::memory_order_release); }
 
   // Below this, handing work to another core takes longer than doing it.
-  static constexpr i64 kLeastSliceCost = 4000;
+  static constexpr i64 kMinSliceCost = 4000;
 
  private:
   static constexpr u64 kDismissed = ~0ull;

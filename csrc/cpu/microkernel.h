@@ -3,36 +3,36 @@
 
 #include <array>
 
-#include "cpu/operand.h"
+#include "cpu/packed_weights.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
 template <class Real>
 using PanelRow = Vector<Real>[kPanelVectors];
 
-// The left-hand side: element (row, k) is data[row * row_stride + k * depth_stride].
+// The left-hand side: element (row, k) is data[row * row_stride + k * k_stride].
 template <class Real>
-struct Left {
+struct MatrixView {
   const Real* data;
-  i64 row_stride, depth_stride;
+  i64 row_stride, k_stride;
 };
 
 // The instruction that adds a product to a sum. The first three are in the order of Encoding.
-enum class Product { kReal, kPairs, kBytes, kVnni };
+enum class Instruction { kReal, kPairs, kBytes, kVnni };
 
 template <class Real>
-constexpr bool is_built(Product product) {
-  if (product == Product::kPairs) return kMayPair<Real>;
-  return product == Product::kReal ||
-         (std::is_same_v<Real, float> && (product == Product::kBytes || kMayUseVnni));
+constexpr bool is_built(Instruction product) {
+  if (product == Instruction::kPairs) return kMayPair<Real>;
+  return product == Instruction::kReal ||
+         (std::is_same_v<Real, float> && (product == Instruction::kBytes || kMayUseVnni));
 }
 
-template <Product Kind, class V, class Factor>
-INLINE V add_product(V sum, Factor a, V b) {
-  if constexpr (Kind == Product::kReal) return sum + a * b;
-  if constexpr (Kind == Product::kPairs) return add_pair_products(sum, a, b);
-  if constexpr (Kind == Product::kBytes) return add_byte_products(sum, a, b);
-  if constexpr (Kind == Product::kVnni) return add_vnni_products(sum, a, b);
+template <Instruction Kind, class V, class Factor>
+INLINE V multiply_add(V sum, Factor a, V b) {
+  if constexpr (Kind == Instruction::kReal) return sum + a * b;
+  if constexpr (Kind == Instruction::kPairs) return add_pair_products(sum, a, b);
+  if constexpr (Kind == Instruction::kBytes) return add_byte_products(sum, a, b);
+  if constexpr (Kind == Instruction::kVnni) return add_vnni_products(sum, a, b);
 }
 
 // What turns a tile's integer sums into real ones.
@@ -42,21 +42,21 @@ struct Scaling {
 };
 
 // `upcoming` is a part of the next panel, which comes into cache meanwhile.
-template <class Real, int Rows, int Vectors, Product Kind>
-void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
+template <class Real, int Rows, int Vectors, Instruction Kind>
+void multiply_tile(const Real* a, const MatrixView<Real>& left, const Vector<Real>* b,
                    const Panels<Real>& right, const Vector<Real>* upcoming, Scaling scaling,
                    PanelRow<Real>* out) {
   using V = Vector<Real>;
-  const i64 row_stride = left.row_stride, a_step = left.depth_stride;
-  const i64 b_step = right.depth_stride, depth = right.depth;
+  const i64 row_stride = left.row_stride, a_step = left.k_stride;
+  const i64 b_step = right.k_stride, depth = right.k;
   // Summing in blocks keeps the rounding error of a deep product down. Integers have none.
-  constexpr bool kExact = Kind >= Product::kBytes;
-  const i64 block_depth = kExact ? depth : 256;
+  constexpr bool kExact = Kind >= Instruction::kBytes;
+  const i64 k_block = kExact ? depth : 256;
   i64 k = 0;
   do {
     const bool is_first = kExact || k == 0;
     V sums[Rows][Vectors] = {};
-    for (const i64 end = min(k + block_depth, depth); k < end; ++k, a += a_step, b += b_step) {
+    for (const i64 end = min(k + k_block, depth); k < end; ++k, a += a_step, b += b_step) {
       if (Rows == kTileRows) __builtin_prefetch(upcoming + k, 0, 2);
       // A short tile outruns the processor's own prefetching.
       UNROLL for (int v = 0; Rows <= kTileRows / 2 && v < Vectors; v += kCacheLine / kVectorBytes) {
@@ -65,7 +65,7 @@ void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Real scalar = a[row * row_stride];
         UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = add_product<Kind>(sums[row][v], scalar, load_bytes<V>(b + v, sizeof(V)));
+          sums[row][v] = multiply_add<Kind>(sums[row][v], scalar, load_bytes<V>(b + v, sizeof(V)));
         }
       }
     }
@@ -79,25 +79,26 @@ void multiply_tile(const Real* a, const Left<Real>& left, const Vector<Real>* b,
   } while (k < depth);
 }
 
-template <class Real, Product Wanted, int... Index>
+template <class Real, Instruction Wanted, int... Index>
 constexpr auto tile_table(std::integer_sequence<int, Index...>) {
-  constexpr Product kKind = is_built<Real>(Wanted) ? Wanted : Product::kReal;
+  constexpr Instruction kKind = is_built<Real>(Wanted) ? Wanted : Instruction::kReal;
   return std::array{
       multiply_tile<Real, Index / kPanelVectors + 1, Index % kPanelVectors + 1, kKind>...};
 }
 
 template <class Real>
-auto tile_function(int rows, int vectors, Product product) {
+auto tile_function(int rows, int vectors, Instruction product) {
   constexpr std::make_integer_sequence<int, kTileRows * kPanelVectors> kShapes;
-  static constexpr std::array kTables{
-      tile_table<Real, Product::kReal>(kShapes), tile_table<Real, Product::kPairs>(kShapes),
-      tile_table<Real, Product::kBytes>(kShapes), tile_table<Real, Product::kVnni>(kShapes)};
+  static constexpr std::array kTables{tile_table<Real, Instruction::kReal>(kShapes),
+                                      tile_table<Real, Instruction::kPairs>(kShapes),
+                                      tile_table<Real, Instruction::kBytes>(kShapes),
+                                      tile_table<Real, Instruction::kVnni>(kShapes)};
   return kTables[int(product)][(rows - 1) * kPanelVectors + vectors - 1];
 }
 
 // A few dense rows times one strip of weights where they lie, as dot products along their rows. The
 // results are a column of `out`, which is `v`.
-template <class Real, int Rows, Product Kind, bool Widens>
+template <class Real, int Rows, Instruction Kind, bool Widens>
 void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, Dtype dtype,
                     PanelRow<Real>* out, int v) {
   using V = Vector<Real>;
@@ -124,7 +125,7 @@ void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, 
           w = load_bytes<V>(weights[i] + k * sizeof(Real), weight_bytes);
         }
         UNROLL for (int row = 0; row < Rows; ++row) {
-          sums[row][i] = add_product<Kind>(sums[row][i], values[row], w);
+          sums[row][i] = multiply_add<Kind>(sums[row][i], values[row], w);
         }
       }
     };
@@ -143,17 +144,19 @@ void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, 
 }
 
 template <class Real, int... Index>
-auto strip_function(int rows, Product product, Dtype dtype, std::integer_sequence<int, Index...>) {
-  constexpr Product kPaired = kMayPair<Real> ? Product::kPairs : Product::kReal;
+auto strip_function(int rows, Instruction product, Dtype dtype,
+                    std::integer_sequence<int, Index...>) {
+  constexpr Instruction kPaired = kMayPair<Real> ? Instruction::kPairs : Instruction::kReal;
   static constexpr std::array kTables{
-      std::array{multiply_strip<Real, Index + 1, Product::kReal, false>...},
-      std::array{multiply_strip<Real, Index + 1, Product::kReal, std::is_same_v<Real, float>>...},
+      std::array{multiply_strip<Real, Index + 1, Instruction::kReal, false>...},
+      std::array{
+          multiply_strip<Real, Index + 1, Instruction::kReal, std::is_same_v<Real, float>>...},
       std::array{multiply_strip<Real, Index + 1, kPaired, false>...}};
-  return kTables[product == Product::kPairs ? 2 : dtype != kDtypeOf<Real>][rows - 1];
+  return kTables[product == Instruction::kPairs ? 2 : dtype != kDtypeOf<Real>][rows - 1];
 }
 
 template <class Real>
-auto strip_function(int rows, Product product, Dtype dtype) {
+auto strip_function(int rows, Instruction product, Dtype dtype) {
   return strip_function<Real>(rows, product, dtype, std::make_integer_sequence<int, kTileRows>());
 }
 
