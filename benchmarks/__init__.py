@@ -1,1 +1,1 @@
-"""Timings beside torch's layers. `python -m benchmarks` runs them and writes the report."""
+"""Timings beside torch's layers. `pytest benchmarks` runs them."""

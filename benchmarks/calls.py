@@ -1,21 +1,17 @@
 """A workload as one whole call of each contender. Training takes every gradient."""
 
-import io
-from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import onnxruntime
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 import lstm_ext
 from benchmarks import loops
-from benchmarks.workloads import DEVICE, Workload
+from benchmarks.workloads import DEVICE, Call, Workload
 
-Call = Callable[[], Any]
 _CONSTRUCTOR_OPTIONS: dict[str, Any] = {
     "reverse": True,
     "peephole": True,
@@ -40,7 +36,8 @@ class Setup:
         self.resets = torch.rand(shape, device=DEVICE) < 0.02
         count = w.layers * (1 + w.bidirectional)
         state = tuple(
-            torch.randn(count, w.batch, n, **self.make) for n in (w.proj or w.hidden, w.hidden)
+            torch.randn(count, w.batch, n, **self.make).tanh()
+            for n in (w.proj or w.hidden, w.hidden)
         )
         self.hx: Any = None
         if w.extra in ("state", "resets"):
@@ -114,28 +111,3 @@ def stock(w: Workload) -> Call:
         "states": lambda: loops.every_state(layer, x),
     }
     return s.whole_call(layer, special.get(w.extra, lambda: run(x, hx)[0]))
-
-
-def onnx_runtime(w: Workload) -> Call:
-    s, file = Setup(w), io.BytesIO()
-    torch.onnx.export(s.module(fused=False), (s.x, s.hx), file, dynamo=False)  # type: ignore[arg-type]
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    # Otherwise its threads would spin through the other contenders' turns.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(file.getvalue(), settings)
-    tensors = [t for t in tree_leaves((s.x, s.hx)) if t is not None]
-    feed = {i.name: t.numpy() for i, t in zip(session.get_inputs(), tensors, strict=True)}
-    return lambda: session.run(None, feed)
-
-
-def as_graph(make: Callable[[], Call]) -> Call:
-    """Everything happens on one side stream, which is where autograd will expect the leaves."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        call = make()
-        for _ in range(3):
-            call()
-    with torch.cuda.graph(graph, stream=stream):
-        results = call()
-    return lambda keep_alive=(call, results): graph.replay()  # type: ignore[misc]

@@ -2,21 +2,23 @@
 
 import ctypes
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from benchmarks.calls import Call
-from benchmarks.workloads import DEVICE
+from benchmarks.workloads import DEVICE, Call
 
 
-def peak_bytes(call: Call) -> int:
+def peak_bytes(call: Call) -> int | None:
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
+    if sys.platform != "linux":
+        return None
     # A new thread has no scratch left over from earlier calls, so that counts too.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(

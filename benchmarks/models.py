@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks import loops
-from benchmarks.calls import Call
-from benchmarks.workloads import DEVICE
+from benchmarks.workloads import DEVICE, Call
 
 
 def sized(cpu: int, gpu: int) -> int:
@@ -24,10 +23,12 @@ class Model(nn.Module):
 
 
 class WordModel(Model):
+    words = sized(10_000, 33_278)
+    description = f"35 x 20, 2 layers of 650, {words:,} words"
+
     def __init__(self) -> None:
         super().__init__()
-        words = sized(10_000, 33_278)
-        self.description = f"35 x 20, 2 layers of 650, {words:,} words"
+        words = self.words
         self.text = torch.randint(words, (36, 20))
         self.embedding, self.head = nn.Embedding(words, 650), nn.Linear(650, words)
         self.lstm = nn.LSTM(650, 650, 2, dropout=0.5)
@@ -38,7 +39,7 @@ class WordModel(Model):
 
 
 class Tagger(Model):
-    description = "40 x 32 packed, 2 layers of 200, both ways"
+    description = "40 x 32 packed, 2 layers of 200, bidirectional"
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,10 +83,12 @@ class Policy(Model):
 
 
 class AttentionDecoder(Model):
+    hidden, batch = sized(256, 1024), sized(8, 32)
+    description = f"40 x {batch}, a Python loop over 2 cells of {hidden}"
+
     def __init__(self) -> None:
         super().__init__()
-        hidden, batch = sized(256, 1024), sized(8, 32)
-        self.description = f"40 x {batch}, a Python loop over 2 cells of {hidden}"
+        hidden, batch = self.hidden, self.batch
         self.memory, self.frames = torch.randn(batch, 60, 256), torch.randn(41, batch, 80)
         self.first, self.second = nn.LSTMCell(80 + 256, hidden), nn.LSTMCell(hidden + 256, hidden)
         self.query, self.head = nn.Linear(hidden, 256), nn.Linear(hidden, 80)
@@ -116,7 +119,7 @@ class SpeechEnhancer(Model):
 
 
 class TextReader(Model):
-    description = "one line of 256 x 32 pixels, 3 convolutions, 2 layers of 256, both ways"
+    description = "one line of 256 x 32 pixels, 3 convolutions, 2 layers of 256, bidirectional"
     trains = False
 
     def __init__(self) -> None:
@@ -143,15 +146,12 @@ MODELS: dict[str, type[Model]] = {
 }
 
 
-def build(kind: type[Model]) -> Model:
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        return kind().train(kind.trains)
-
-
 def whole_step(kind: type[Model], convert: Callable[[Model], Model] = lambda model: model) -> Call:
     """An update with Adam, or a call in inference."""
-    model = convert(build(kind))
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = kind().train(kind.trains)
+    model = convert(model)
     if not kind.trains:
         return model
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)

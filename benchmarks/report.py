@@ -1,53 +1,124 @@
-"""python -m benchmarks.report RESULTS.json: draws the chart of a run's results again."""
+"""Tables and a chart. `python -m benchmarks.report RESULTS.json` draws the chart again."""
 
 import json
 import sys
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
+from math import prod
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from matplotlib.figure import Figure
-
 TITLES = {
     "gru": "GRU",
     "models": "Whole models",
-    "layer_norm": "`layer_norm`",
-    "states": "`states`",
+    "first_call": "The first training call",
+    **{name: f"`{name}`" for name in ("layer_norm", "states", "scan")},
 }
 
 
 @dataclass
-class Row:
+class Result:
+    """The times of a `rows.Row`."""
+
     group: str
     setting: str
     name: str
     shape: str
-    seconds: dict[str, float]  # by contender
+    seconds: dict[str, float] = field(default_factory=dict)  # by contender
     peak_bytes: dict[str, int] = field(default_factory=dict)
-    loop: bool = False  # left out of means and charts
+    loop: bool = False
+    peers: dict[str, list[str]] = field(default_factory=lambda: {"ours": ["stock"]})
 
-    def speedup(self, over: str = "stock", of: str = "ours") -> float:
-        return self.seconds[over] / self.seconds[of]
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.group, self.setting, self.name
+
+    def speedups(self) -> dict[str, float]:
+        """Of each contender that was timed with all of its peers, over the fastest of them."""
+        return {
+            who: min(self.seconds[peer] for peer in peers) / self.seconds[who]
+            for who, peers in self.peers.items()
+            if {who, *peers} <= self.seconds.keys()
+        }
+
+    def speedup(self) -> float:
+        return self.speedups()["ours"]
+
+    def cells(self) -> dict[str, str]:
+        cells = {"": self.name + " (loop)" * self.loop, "steps x batch, sizes": self.shape}
+        speedups = self.speedups()
+        for who, seconds in self.seconds.items():
+            cells[f"{who}, ms"] = f"{seconds * 1e3:.4g}"
+            if who in speedups:
+                cells[f"{who}, ms"] += f" ({ratio(speedups[who])})"
+            elif "ours" in self.seconds and who not in ("ours", *self.peers.get("ours", ())):
+                cells[f"ours over {who}"] = ratio(seconds / self.seconds["ours"])
+        if self.peak_bytes:
+            peaks = (f"{peak / 2**20:.0f}" for peak in self.peak_bytes.values())
+            cells[f"peak MB, {' / '.join(self.peak_bytes)}"] = " / ".join(peaks)
+        return cells
 
 
 @dataclass
 class Results:
     machine: str
-    rows: list[Row] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    rows: list[Result]
 
-    def save(self, path: Path) -> None:
-        """As JSON, with a line for each row."""
-        rows = ",\n".join(json.dumps(asdict(row)) for row in self.rows)
-        head = json.dumps({"machine": self.machine, "notes": self.notes})
-        path.write_text(f'{head[:-1]}, "rows": [\n{rows}\n]}}\n')
+    @classmethod
+    def of(cls, machine: str, timings: list[dict[str, Any]]) -> "Results":
+        """Of a row's passes, the one with the median speed-up is kept."""
+        passes: dict[Any, dict[int, Result]] = defaultdict(dict)
+        turns = Counter[Any]()
+        for timing in timings:
+            who, seconds = timing.pop("contender"), timing.pop("seconds")
+            peak, result = timing.pop("peak_bytes", None), Result(**timing)
+            result = passes[result.key].setdefault(turns[result.key, who], result)
+            turns[result.key, who] += 1
+            result.seconds[who] = seconds
+            if peak is not None:
+                result.peak_bytes[who] = peak
+
+        def rank(result: Result) -> tuple[float, float]:
+            return prod(result.speedups().values()), sum(result.seconds.values())
+
+        ranked = (sorted(results.values(), key=rank) for results in passes.values())
+        return cls(machine, [results[(len(results) - 1) // 2] for results in ranked])
 
     @classmethod
     def load(cls, path: Path) -> "Results":
         stored = json.loads(path.read_text())
-        return cls(stored["machine"], [Row(**row) for row in stored["rows"]], stored["notes"])
+        return cls(stored["machine"], [Result(**row) for row in stored["rows"]])
+
+    def tables(self) -> str:
+        parts = []
+        for (group, setting), rows in by_table(self.rows).items():
+            parts.append(f"## {TITLES.get(group, group.capitalize())}, {setting}")
+            speedups = [row.speedups() for row in rows if not row.loop]
+            means = [
+                f"{who} {geometric_mean(found):.2f}x (least {min(found):.2f}x)"
+                for who in rows[0].peers
+                if (found := [row[who] for row in speedups if who in row])
+            ]
+            parts += [f"Geometric mean: {', '.join(means)}."] * bool(means)
+            parts.append(markdown([row.cells() for row in rows]))
+        return "\n\n".join(parts)
+
+    def update(self, stem: Path) -> None:
+        """Write JSON, tables and a chart. Other rows that this machine wrote there stay."""
+        path = stem.with_suffix(".json")
+        earlier = Results.load(path) if path.exists() else self
+        rows = earlier.rows * (earlier.machine == self.machine) + self.rows
+        merged = Results(self.machine, list({row.key: row for row in rows}.values()))
+        lines = ",\n".join(json.dumps(asdict(row)) for row in merged.rows)
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f'{{"machine": {json.dumps(self.machine)}, "rows": [\n{lines}\n]}}\n')
+        stem.with_suffix(".md").write_text(
+            f"# Results on {self.machine}\n\nWritten by `pytest benchmarks`. See "
+            "[the method](../benchmarks.md). Speed-ups are in brackets, and losses are bold.\n\n"
+            f"{merged.tables()}\n"
+        )
+        draw_chart(merged, stem.with_suffix(".png"))
 
 
 def markdown(rows: list[dict[str, str]]) -> str:
@@ -60,46 +131,16 @@ def ratio(value: float) -> str:
     return f"{value:.2f}x" if value >= 1 else f"**{value:.2f}x**"
 
 
-def cells_of(row: Row) -> dict[str, str]:
-    cells = {"": row.name + " (loop)" * (row.loop and "stock" in row.seconds)}
-    cells["steps x batch, sizes"] = row.shape
-    shown = "stock" if "stock" in row.seconds else "plain call", "ours"
-    cells |= {f"{who}, ms": f"{row.seconds[who] * 1e3:.4g}" for who in shown}
-    if "stock" in row.seconds:
-        cells["speed-up"] = ratio(row.speedup())
-    if "enable()" in row.seconds:
-        cells["with `enable()`"] = ratio(row.speedup(of="enable()"))
-    for peer in "ONNX Runtime", "our LSTM":
-        if peer in row.seconds:
-            cells[f"over {peer}"] = ratio(row.speedup(over=peer))
-    if "plain call" in row.seconds:
-        cells["time over the plain call"] = f"{1 / row.speedup(over='plain call') - 1:+.0%}"
-    if row.peak_bytes:
-        peaks = (f"{row.peak_bytes[who] / 2**20:.0f}" for who in ("stock", "ours"))
-        cells["peak MB, stock / ours"] = " / ".join(peaks)
-    return cells
+def by_table(rows: list[Result]) -> dict[tuple[str, str], list[Result]]:
+    tables = defaultdict(list)
+    for row in rows:
+        tables[row.group, row.setting].append(row)
+    return tables
 
 
-def tables(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
-    return {key: list(part) for key, part in groupby(rows, lambda row: (row.group, row.setting))}
-
-
-def write_tables(results: Results, path: Path) -> None:
-    parts = [
-        f"# Results on {results.machine}",
-        "Written by `python -m benchmarks`. See [the method](../benchmarks.md). Losses are bold.",
-    ]
-    for (group, setting), rows in tables(results.rows).items():
-        parts.append(f"## {TITLES.get(group, group.capitalize())}, {setting}")
-        if ratios := [row.speedup() for row in rows if not row.loop]:
-            parts.append(f"Geometric mean {geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x.")
-        parts.append(markdown([cells_of(row) for row in rows]))
-    path.write_text("\n\n".join([*parts, *results.notes]) + "\n")
-
-
-def draw_bars(axes: Any, rows: list[Row], title: str) -> None:
-    series = {setting: part for (_, setting), part in tables(rows).items()}
-    first = sorted(next(iter(series.values())), key=Row.speedup)
+def draw_bars(axes: Any, rows: list[Result], title: str) -> None:
+    series = {setting: part for (_, setting), part in by_table(rows).items()}
+    first = sorted(next(iter(series.values())), key=Result.speedup)
     places, height = {row.name: place for place, row in enumerate(first)}, 0.8 / len(series)
     for index, (setting, part) in enumerate(series.items()):
         part = [row for row in part if row.name in places]
@@ -121,13 +162,16 @@ def draw_bars(axes: Any, rows: list[Row], title: str) -> None:
 
 
 def draw_chart(results: Results, path: Path) -> None:
+    rows_shown = [row for row in results.rows if "ours" in row.speedups() and not row.loop]
     panels = {
         title: rows
         for group, title in (("workloads", "The layer alone"), ("models", "Whole models"))
-        if (rows := [row for row in results.rows if row.group == group and not row.loop])
+        if (rows := [row for row in rows_shown if row.group == group])
     }
     if not panels:
         return
+    from matplotlib.figure import Figure  # slow to import
+
     heights = [len({row.name for row in rows}) for rows in panels.values()]
     figure = Figure(figsize=(8, 1.4 + 0.28 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)

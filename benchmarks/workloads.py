@@ -1,13 +1,16 @@
 """The layers that are timed: real models' shapes, sweeps, each option and each interface."""
 
 import csv
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Call = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,18 @@ class Workload:
     mode: str = "train"
     kind: str = "LSTM"  # or GRU
 
+    @classmethod
+    def parse(cls, text: str) -> "Workload":
+        """From "steps,batch,input,hidden[,layers]"."""
+        steps, batch, width, hidden, layers = [*map(int, text.split(",")), 1][:5]
+        return cls(text.replace(",", "x"), steps, batch, width, hidden, layers)
+
     def shape(self) -> str:
         sizes = f"{self.steps} x {self.batch}, {self.input} to {self.hidden}"
         notes = {
             self.kind: self.kind != "LSTM",
             f"{self.layers} layers": self.layers > 1,
-            "both ways": self.bidirectional,
+            "bidirectional": self.bidirectional,
             f"projected to {self.proj}": self.proj,
             self.extra: self.extra,
             self.dtype: self.dtype != "float32",
@@ -60,12 +69,10 @@ def real_models() -> list[Workload]:
         ]
 
 
-def gru() -> list[Workload]:
-    return [replace(w, kind="GRU") for w in real_models() if not w.proj]
-
-
-def real_models_with(extra: str) -> list[Workload]:
-    return [replace(w, extra=extra) for w in real_models() if not w.extra]
+def serving() -> list[Workload]:
+    shapes = "1,1,128,128 1,1,640,640,2 1,8,1024,1024 200,1,256,256 160,10,40,256,3 1,1,64,96,2"
+    shapes += " 1,1,257,384 1,4,256,256,2 1,32,300,512 16,1,80,512,2 50,3,100,200"
+    return [Workload.parse(text) for text in shapes.split()]
 
 
 def cells() -> list[Workload]:
