@@ -48,8 +48,8 @@ class Workload:
         return ", ".join([sizes, *(note for note, applies in notes.items() if applies), self.mode])
 
 
-def real_models() -> list[Workload]:
-    with (Path(__file__).parent / f"workloads-{DEVICE}.csv").open() as file:
+def real_models(device: str = DEVICE) -> list[Workload]:
+    with (Path(__file__).parent / f"workloads-{device}.csv").open() as file:
         return [
             Workload(
                 row["name"],
