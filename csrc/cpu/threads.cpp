@@ -10,6 +10,7 @@
 #include <fstream>
 #include <sstream>
 #include <string>
+#include <thread>
 
 namespace lstm::cpu {
 namespace {
@@ -52,6 +53,11 @@ void run_team(int threads, const std::function<void(int, int)>& work) {
   // A nested region does without the pool.
 #pragma omp parallel num_threads(1)
   run_region(threads, work);
+}
+
+void Barrier::arrive_and_wait(int team_size) {
+  ++arrived_;
+  while (arrived_ < team_size) std::this_thread::yield();
 }
 
 bool teams_start_slowly() { return pool_may_be_dead(); }
