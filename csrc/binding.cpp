@@ -4,6 +4,7 @@
 
 #include "passes.h"
 #include "plain_call.h"
+#include "system.h"
 
 namespace lstm {
 
@@ -16,6 +17,7 @@ void bind(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
   find_torch();
+  system::initialize();
   // Every call of a layer makes this one, so it goes without pybind11's dispatch.
   static PyMethodDef functions[] = {
       {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)),
@@ -33,7 +35,9 @@ PYBIND11_MODULE(_native, module) {
 
   bind_plain_call(module);
   cpu::bind(module);
+#ifndef NO_CUDA
   cuda::bind(module);
+#endif
   // Built in, so that the kernels always agree with this module about their arguments.
   module.def("kernel_sources", [] {
     return std::map<std::string, std::string>{
