@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.engines import stack
-from tests import emulator
+from tests import emulator, sampling
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -22,8 +23,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(sampling)
     parser.addoption("--cases", type=int, help="how many random cases to run on each device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch's import made
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,14 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 FAMILIES = ["block", "cluster", "grid", "cell", "cell+cublas"]
 MODES = ["tf32", "float32", "float16", "bfloat16"]
+EMULATED = [pytest.param(family, marks=pytest.mark.sampled(2)) for family in FAMILIES]
 
 
-@pytest.fixture(params=[*_native.instruction_sets(), *FAMILIES])
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+@pytest.fixture(params=[*_native.instruction_sets(), *EMULATED])
 def target(request, monkeypatch):
     """The device, with one build of the CPU kernels or one CUDA family forced."""
     if request.param not in FAMILIES:
@@ -50,6 +55,7 @@ def test_states_of_300(target, mode):
     accuracy.check(Case(mode, steps=5, batch=48, hidden=24, state_scale=300.0), target)
 
 
+@pytest.mark.sampled(1)
 def test_states_of_300_in_true_float32(target):
     """Nearly every gate saturates, so a row's error is one rounding of one sum, in the yardstick
     too. The ratio of two such errors says nothing, and only norms over many rows are compared."""
@@ -58,13 +64,20 @@ def test_states_of_300_in_true_float32(target):
     assert not [name for name in ours if "row" not in name and not ours[name] <= limits[name]]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("mode", ["float32", "bfloat16", *slow("tf32", "float16")])
 def test_forget_bias_of_6_over_512_steps(target, mode):
     accuracy.check(Case(mode, steps=512, batch=8, hidden=24, forget_bias=6.0), target, seeds=2)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("hidden", [25, 200, 256, 392, 512])
+@pytest.mark.parametrize(
+    ("hidden", "mode"),
+    [  # Each size has two of the modes, and the other two are slow.
+        pytest.param(hidden, mode, marks=[pytest.mark.slow] * ((row + column) % 2))
+        for row, hidden in enumerate([25, 200, 256, 392, 512])
+        for column, mode in enumerate(MODES)
+    ],
+)
 def test_hidden_sizes_with_the_planners_choice(device, hidden, mode):
     accuracy.check(Case(mode, steps=4, batch=9, input=33, hidden=hidden), device, seeds=2)
 
@@ -78,8 +91,8 @@ def test_wide_layers(device, hidden, mode):
     ("model", "mode"),
     [
         *(("silero", mode) for mode in MODES),
-        *(("resemblyzer", mode) for mode in ("tf32", "bfloat16")),
-        *(pytest.param("resemblyzer", m, marks=pytest.mark.slow) for m in ("float32", "float16")),
+        *(pytest.param("resemblyzer", mode, marks=pytest.mark.slow) for mode in MODES[1:]),
+        pytest.param("resemblyzer", "tf32", marks=pytest.mark.sampled(0)),
     ],
 )
 def test_pretrained_weights(device, model, mode):
