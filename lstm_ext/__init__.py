@@ -1,7 +1,8 @@
 """Fused CUDA and CPU LSTM kernels: a drop-in for torch.nn.LSTM."""
 
-# torch goes first, so that the native module shares the OpenMP runtime that torch loads.
-import torch  # noqa: F401
+from lstm_ext.run import launcher as _launcher
+
+_launcher.launch_if_asked()  # before anything imports torch
 
 from lstm_ext import functional, reference
 from lstm_ext.convert.dispatch import disable, enable

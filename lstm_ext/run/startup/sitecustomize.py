@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -21,9 +20,12 @@ def enable_when_torch_is_imported() -> None:
 def run_the_sitecustomize_that_this_hides() -> None:
     sys.path[:] = [path for path in sys.path if path != str(HERE)]
     this = sys.modules.pop("sitecustomize")
-    with suppress(ModuleNotFoundError):
+    try:
         importlib.import_module("sitecustomize")
-    sys.modules.setdefault("sitecustomize", this)
+    except ModuleNotFoundError as error:
+        if error.name != "sitecustomize":
+            raise
+        sys.modules["sitecustomize"] = this
 
 
 if os.environ.get("LSTM_EXT_RUN") == sys.prefix:  # another environment may lack the package
