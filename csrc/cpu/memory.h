@@ -1,12 +1,11 @@
 // Scratch memory for the CPU kernels.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cstdint>
 #include <memory>
 
 #include "layer.h"
+#include "system.h"
 
 namespace lstm::cpu {
 
@@ -17,7 +16,7 @@ constexpr i64 kHugePage = 2 << 20;
 inline void prefer_huge_pages(void* data, i64 bytes) {
   const i64 address = reinterpret_cast<intptr_t>(data);
   const i64 begin = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
-  if (data && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (data && begin < end) system::advise_huge_pages(reinterpret_cast<void*>(begin), end - begin);
 }
 
 inline void prefer_huge_pages(Array array, i64 elements) {

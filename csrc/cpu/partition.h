@@ -152,14 +152,13 @@ std::vector<std::unique_ptr<Worker>> make_workers(const Layer& layer, const Sche
 template <class Weights, class Worker>
 void run_partitions(const Schedule& schedule, const std::optional<Weights> (&unpacked)[2],
                     const std::vector<std::unique_ptr<Worker>>& workers) {
+  Barrier packed;
   const auto work = [&](int thread, int team) {
     [[maybe_unused]] const FlushSubnormals flush;
     for (const auto& weights : unpacked) {
       if (weights) weights->pack(thread, team);
     }
-    if (team > 1 && unpacked[0]) {
-#pragma omp barrier
-    }
+    if (team > 1 && unpacked[0]) packed.arrive_and_wait(team);
     const int partitions = workers.size();
     if (thread >= partitions)
       return workers[thread % partitions]->partition.threads.serve(thread / partitions);

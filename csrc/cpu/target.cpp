@@ -2,11 +2,8 @@
 
 #include <stdexcept>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "cpu/memory.h"
+#include "system.h"
 
 namespace lstm::cpu {
 
@@ -31,16 +28,9 @@ struct Build {
 std::vector<Build> runnable_builds() {
   std::vector<Build> builds;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    builds.push_back({"avx512", &avx512::kKernels, __builtin_cpu_supports("avx512vnni") != 0});
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    // Older compilers have no name for AVX-VNNI.
-    unsigned features = 0, unused;
-    __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-    builds.push_back({"avx2", &avx2::kKernels, (features >> 4 & 1) != 0});
-  }
+  const system::Cpu& cpu = system::cpu();
+  if (cpu.avx512) builds.push_back({"avx512", &avx512::kKernels, cpu.avx512_vnni});
+  if (cpu.avx2) builds.push_back({"avx2", &avx2::kKernels, cpu.avx_vnni});
 #endif
   builds.push_back({"baseline", &baseline::kKernels, false});
   return builds;

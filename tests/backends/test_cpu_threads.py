@@ -1,5 +1,6 @@
-"""A forked child can use threads, whatever its parent did with its own."""
+"""The kernels run on torch's own threads, and a forked child can use threads too."""
 
+import os
 import subprocess
 import sys
 
@@ -32,6 +33,7 @@ def in_child(*steps):
 """
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(
     "history",
     [
@@ -43,4 +45,28 @@ def in_child(*steps):
 def test_a_forked_child_does_not_hang(history):
     program = PROGRAM.format(history)
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+SHARED = """
+import os, torch
+torch.set_num_threads(5)
+torch.ones(1 << 20).exp()
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+from lstm_ext import FusedLSTM
+before = threads()
+for batch, hidden in (1, 64), (2, 128), (16, 256):  # some of these need only a few threads
+    lstm = FusedLSTM(hidden, hidden, bidirectional=True)
+    lstm(torch.randn(30, batch, hidden))[0].sum().backward()
+    torch.ones(1 << 20).exp()
+    assert threads() <= before, (before, threads())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_kernels_start_no_threads_of_their_own():
+    result = subprocess.run([sys.executable, "-c", SHARED], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
