@@ -1,4 +1,4 @@
-"""Fit the resident kernels' cost model to a table from `benchmarks.plans`. It needs no GPU.
+"""Fit the persistent kernels' cost model to a table from `benchmarks.plans`. It needs no GPU.
 
 It first reports how well the model chooses for each hidden size when that is left out of the fit.
 """
@@ -14,8 +14,8 @@ import torch
 from benchmarks import plan_table
 from benchmarks.plan_table import Timing
 from lstm_ext.backends.cuda.cost import CYCLES_PER_MICROSECOND
-from lstm_ext.backends.cuda.families import resident_cost as model
-from lstm_ext.backends.cuda.families import resident_weights
+from lstm_ext.backends.cuda.families import persistent_cost as model
+from lstm_ext.backends.cuda.families import persistent_weights
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Gpu
 
@@ -23,7 +23,7 @@ from lstm_ext.backends.cuda.plan import Gpu
 OUTLIER = 0.1
 # A patch holds the tensor cores for this long. Other counts grow with it in any table, and would
 # hide it from plans and GPUs on which it is what matters.
-LEAST_WEIGHTS = {"products": 6 / CYCLES_PER_MICROSECOND}
+LEAST_WEIGHTS = {"mmas": 6 / CYCLES_PER_MICROSECOND}
 
 
 def _columns(rows: list[dict[str, float]]) -> dict[str, torch.Tensor]:
@@ -51,7 +51,7 @@ def fit(timings: list[Timing], gpu: Gpu) -> dict[str, float]:
     slowness = torch.tensor(plan_table.over_the_best(timings))
     columns = counts.step | counts.sharing
     units = {name: 0.05 / float(column.mean().clamp_min(1e-3)) for name, column in columns.items()}
-    units |= {"wire_megabytes": 0.1, "traffic": 1.0}
+    units |= {"exchange_megabytes": 0.1, "traffic": 1.0}
     roots = torch.ones(len(units), dtype=torch.float64, requires_grad=True)
     optimizer = torch.optim.LBFGS([roots], max_iter=300, line_search_fn="strong_wolfe")
 
@@ -105,13 +105,13 @@ def main() -> None:
         f"{max(regrets):.2f} at worst. It is within 25% on {close:.1%} of {len(regrets)} cases."
     )
 
-    source = '"""The weights of resident_cost, in microseconds. Written by benchmarks.fit."""\n'
+    source = '"""The weights of persistent_cost, in microseconds. Written by benchmarks.fit."""\n'
     for name, timings in passes.items():
         lines = (f'    "{key}": {weight},\n' for key, weight in fit(timings, gpu).items())
         source += f"\n{name} = {{\n{''.join(lines)}}}\n"
     print(source)
     if arguments.write:
-        Path(resident_weights.__file__).write_text(source)
+        Path(persistent_weights.__file__).write_text(source)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Estimate the cycles of a resident kernel's time loop from its sm_90 machine code, with no GPU.
+"""Estimate the cycles of a persistent kernel's time loop from its sm_90 machine code, with no GPU.
 
     python -m benchmarks.loop_cycles 64 128 256 --batch 16 [--with packed resets] [--list]
 
-It replays the workers' and the helpers' loops on the warps of one scheduler, from the compiler's
-own stall counts and scoreboards and a table of latencies. Conditional branches fall through, every
-wait for another block ends at once, and every global load hits L2. So the result is the block's own
+It replays the consumer and producer loops on the warps of one scheduler, from the compiler's own
+stall counts and scoreboards and a table of latencies. Conditional branches fall through, every wait
+for another block ends at once, and every global load hits L2. So the result is the block's own
 work; bank conflicts are not seen. It needs nvdisasm, on the path or named by NVDISASM.
 """
 
@@ -18,12 +18,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from lstm_ext.backends.cuda import cache, planner
-from lstm_ext.backends.cuda.families.resident import ResidentPlan
+from lstm_ext.backends.cuda.families.persistent import PersistentPlan
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Dtype, Problem, ceil_div
+from lstm_ext.core import cells
 
 LATENCY = {"LDS": 26, "SHFL": 26, "REDUX": 26, "MUFU": 20, "LDG": 300, "LD": 300, "LDL": 35}
 LATENCY |= {"LDC": 30, "S2R": 25, "S2UR": 25, "SYNCS": 30, "BAR": 25}
@@ -34,13 +35,14 @@ _INTEGER = "IADD3 LOP3 ISETP SHF SEL LEA PRMT FSETP FSEL FMNMX F2FP MOV"
 UNITS = {"HMMA": ("tensor", 6), "MUFU": ("special", 8), "F2F": ("special", 8)}
 UNITS |= dict.fromkeys(_MEMORY.split(), ("memory", 4))
 UNITS |= dict.fromkeys(_INTEGER.split(), ("integer", 2))
-# As in csrc/cuda/kernels/resident/team.cuh.
-ROLES_BARRIER, HELPERS_BARRIER, SEATED_BARRIER = "0x1", "0x3", "0x4"
+# As in csrc/cuda/kernels/persistent/cta_group.cuh.
+HANDOFF_BARRIER, PRODUCERS_BARRIER, CELL_WARPS_BARRIER = "0x1", "0x3", "0x4"
 TRIPS = 6
-OPTIONS = {
+OPTIONS: dict[str, dict[str, Any]] = {
     "packed": {"packed": True, "ragged": True},
     "lengths": {"ragged": True},
-    **{name: {name: True} for name in ("resets", "dropout", "peephole", "gru", "states", "exact")},
+    "gru": {"kind": cells.GRU},
+    **{name: {name: True} for name in ("resets", "dropout", "peephole", "states", "exact")},
 }
 
 
@@ -62,12 +64,12 @@ Code = list[Instruction]
 
 
 def disassemble(cubin: bytes) -> Code:
-    """The kernel `run`."""
+    """The machine code of a module's only kernel."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
         command = [os.environ.get("NVDISASM", "nvdisasm"), "-hex", file.name]
         listing = subprocess.check_output(command, text=True)
-    body = listing.split("\n.text.run:")[1].split("//-----")[0]
+    body = re.split(r"\n\.text\.\w+:", listing)[1].split("//-----")[0]
     lines = re.findall(r"^(\.L\w+):|/\*\w{4,}\*/\s+([^;\n]*);.*\n\s*/\* 0x(\w{16})", body, re.M)
     labels: dict[str, int] = {}
     for at, (label, _, _) in enumerate(lines):
@@ -89,37 +91,37 @@ def _loops(code: Code) -> Iterator[range]:
     return iter(sorted(filter(None, spans), key=len))
 
 
-def _trip(code: Code, loop: range, seated: bool = True) -> Code:
-    """A warp that has no cells skips whatever it can without missing a product or a barrier."""
+def _trip(code: Code, loop: range, cell_warp: bool = True) -> Code:
+    """A warp that has no cells skips whatever it can without missing a GEMM or a barrier."""
     path, at = [], loop.start
     while at in loop:
         path.append(i := code[at])
         at += 1
         if i.target is not None and at <= i.target < loop.stop:
             needed = any(
-                j.op == "HMMA" or j.barrier not in (None, SEATED_BARRIER)
+                j.op == "HMMA" or j.barrier not in (None, CELL_WARPS_BARRIER)
                 for j in code[at : i.target]
             )
-            if i.text.startswith("BRA `") or not (seated or needed):
+            if i.text.startswith("BRA `") or not (cell_warp or needed):
                 at = i.target
     return path
 
 
 def time_loops(code: Code) -> tuple[range, range | None]:
-    """The workers', and the helpers' if there are any."""
+    """The consumers' time loop, and the producers' if there are any."""
 
     def barriers(loop: range) -> set[str | None]:
         return {code[at].barrier for at in loop} - {None}
 
-    workers = next(
+    consumers = next(
         loop
         for loop in _loops(code)
         if any(code[at].op == "HMMA" for at in loop)
         and barriers(loop)
-        and HELPERS_BARRIER not in barriers(loop)
+        and PRODUCERS_BARRIER not in barriers(loop)
     )
-    apart = (loop for loop in _loops(code) if not set(loop) & set(workers))
-    return workers, next((loop for loop in apart if ROLES_BARRIER in barriers(loop)), None)
+    apart = (loop for loop in _loops(code) if not set(loop) & set(consumers))
+    return consumers, next((loop for loop in apart if HANDOFF_BARRIER in barriers(loop)), None)
 
 
 @dataclass
@@ -172,32 +174,32 @@ def replay(paths: list[Code]) -> list[int]:
 class Trips(NamedTuple):
     """A step's cycles for each role with a scheduler to itself, and when they share one."""
 
-    workers: int
-    helpers: int
+    consumers: int
+    producers: int
     together: int
     listing: str
 
 
 def _steps(role: list[Code]) -> int:
-    """In one trip."""
-    return sum(i.barrier == ROLES_BARRIER for i in role[0]) if role else 1
+    """The time steps in one trip round the loop."""
+    return sum(i.barrier == HANDOFF_BARRIER for i in role[0]) if role else 1
 
 
-def trips(plan: ResidentPlan) -> Trips:
+def trips(plan: PersistentPlan) -> Trips:
     code = disassemble(cache.cubin(plan.kernel(), 90))
-    worker_loop, helper_loop = time_loops(code)
-    seated = ceil_div(plan.rows * plan.units, 128 * plan.width)
-    workers = [_trip(code, worker_loop, warp < seated) for warp in range(plan.warps // 4)]
-    helpers = [_trip(code, helper_loop)] if helper_loop else []
-    alone = [replay(role) if role else [0] for role in (workers, helpers)]
+    consumer_loop, producer_loop = time_loops(code)
+    cell_warp = ceil_div(plan.rows * plan.units, 128 * plan.width)
+    consumers = [_trip(code, consumer_loop, warp < cell_warp) for warp in range(plan.warps // 4)]
+    producers = [_trip(code, producer_loop)] if producer_loop else []
+    alone = [replay(role) if role else [0] for role in (consumers, producers)]
     listing = "\n\n".join(
         "\n".join(f"{cycle:5} {i.text}" for cycle, i in zip(cycles, role[0], strict=False))
-        for cycles, role in zip(alone, (workers, helpers), strict=True)
+        for cycles, role in zip(alone, (consumers, producers), strict=True)
         if role
     )
-    together = replay(workers + helpers)[-1] // _steps(workers)
+    together = replay(consumers + producers)[-1] // _steps(consumers)
     return Trips(
-        alone[0][-1] // _steps(workers), alone[1][-1] // _steps(helpers), together, listing
+        alone[0][-1] // _steps(consumers), alone[1][-1] // _steps(producers), together, listing
     )
 
 
@@ -212,17 +214,17 @@ def main() -> None:
     parser.add_argument("--with", dest="options", choices=OPTIONS, nargs="*", default=[])
     parser.add_argument("--list", action="store_true", help="print when each instruction issues")
     arguments = parser.parse_args()
-    options = {name: True for option in arguments.options for name in OPTIONS[option]}
-    print("hidden  pass      workers  helpers  together  plan")
+    options = {name: v for option in arguments.options for name, v in OPTIONS[option].items()}
+    print("hidden  pass     consumers producers  together  plan")
     for hidden in arguments.hidden:
         for backward in False, True:
             sizes = arguments.input, hidden, hidden
-            problem = Problem(backward, arguments.dtype, *sizes, fills_fed=backward, **options)
+            problem = Problem(backward, arguments.dtype, *sizes, fills_h_prev=backward, **options)
             ranking = planner.ranked(problem, arguments.batch, GPUS["H100"])
-            plan = next(plan for plan, _ in ranking if isinstance(plan, ResidentPlan))
-            workers, helpers, together, listing = trips(plan)
+            plan = next(plan for plan, _ in ranking if isinstance(plan, PersistentPlan))
+            consumers, producers, together, listing = trips(plan)
             name = "backward" if backward else "forward"
-            print(f"{hidden:6}  {name:8} {workers:8} {helpers:8} {together:9}", end="  ")
+            print(f"{hidden:6}  {name:8} {consumers:9} {producers:9} {together:9}", end="  ")
             print(f"{plan.family}, {plan.describe()}" + f"\n{listing}" * arguments.list)
 
 

@@ -1,4 +1,4 @@
-"""Tables of the times of resident plans: one layer and one direction, with no options."""
+"""Tables of the times of persistent plans: one layer and one direction, with no options."""
 
 import csv
 from collections.abc import Callable, Iterable
@@ -9,26 +9,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, cast
 
-from lstm_ext.backends.cuda.families.resident import ResidentPlan
+from lstm_ext.backends.cuda.families.persistent import PersistentPlan
 from lstm_ext.backends.cuda.plan import Dtype, Problem
 
 H100_TABLE = Path(__file__).parent / "plans-h100.csv"
 # The last two follow from the others, but differ between versions of the kernels.
 CHOICES = (
-    *("units", "rows", "warps", "width", "helper_width", "depth_warps", "held", "blocks_at_once"),
+    *("units", "rows", "warps", "width", "producer_width", "split_k", "held", "blocks_at_once"),
     *("message_bytes", "lane_rows"),
 )
 COLUMNS = ["backward", "dtype", "hidden", "batch", "family", *CHOICES, "microseconds"]
 
 
 @dataclass(frozen=True)
-class TimedPlan(ResidentPlan):
+class TimedPlan(PersistentPlan):
     message_bytes: int = 0
     lane_rows: int = 0
 
 
 class Timing(NamedTuple):
-    plan: ResidentPlan
+    plan: PersistentPlan
     batch: int
     microseconds: float  # of the recurrence alone, for a step
 

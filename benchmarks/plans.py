@@ -1,4 +1,4 @@
-"""Time many legal resident plans on this GPU, and write the table that `benchmarks.fit` reads."""
+"""Time many legal persistent plans on this GPU, and write the table that `benchmarks.fit` reads."""
 
 import argparse
 import random
@@ -15,7 +15,7 @@ from benchmarks import plan_table
 from benchmarks.plan_table import Timing
 from lstm_ext import FusedLSTM
 from lstm_ext.backends.cuda import backend, planner
-from lstm_ext.backends.cuda.families.resident import ResidentPlan
+from lstm_ext.backends.cuda.families.persistent import PersistentPlan
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
 
 HIDDEN = 16, 40, 64, 100, 128, 200, 256, 384, 512, 640, 768, 1024, 1536
@@ -26,18 +26,19 @@ LEADING, OTHERS = 8, 8  # plans for each case: the model's best, and some at ran
 
 def rivals(problem: Problem, batch: int, gpu: Gpu) -> list[Plan]:
     ranking = (plan for plan, _ in planner.ranked(problem, batch, gpu))
-    plans: list[Plan] = [p for p in ranking if isinstance(p, ResidentPlan) and not p.fuses_input]
+    plans: list[Plan] = [p for p in ranking if isinstance(p, PersistentPlan) and not p.fuses_input]
     rest = plans[LEADING:]
     return plans[:LEADING] + random.sample(rest, min(OTHERS, len(rest)))
 
 
 def kernel_microseconds(call: Callable[[], object]) -> float:
-    """Of the recurrence's launches alone, in the mean."""
+    """The mean time of the recurrence's launches alone."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(RUNS):
             call()
         torch.cuda.synchronize()
-    return float(sum(e.device_time for e in profiler.events() if e.name == "run")) / RUNS
+    ours = (e for e in profiler.events() if e.name.endswith(("_forward", "_backward")))
+    return float(sum(event.device_time for event in ours)) / RUNS
 
 
 def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Iterator[Timing]:
@@ -56,7 +57,7 @@ def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Ite
         with device.choosing(lambda *_, plan=plan: plan):
             call()
             microseconds = kernel_microseconds(call)
-        assert isinstance(plan, ResidentPlan)
+        assert isinstance(plan, PersistentPlan)
         yield Timing(plan, batch, microseconds / steps)
 
 
@@ -80,7 +81,7 @@ def main() -> None:
         if time.monotonic() > deadline:
             break
         problem = Problem(backward, dtype, hidden * (not backward), hidden, hidden)
-        timings += time_case(problem._replace(fills_fed=backward), batch, STEPS, "cuda")
+        timings += time_case(problem._replace(fills_h_prev=backward), batch, STEPS, "cuda")
         plan_table.write(options.out, timings)
     print(f"Wrote {len(timings)} timings to {options.out}.")
 

@@ -5,8 +5,9 @@
 
 namespace lstm {
 
-// A GRU runs as a cell whose state c is its h. Its four gates are r, z, the candidate's input
-// product and the candidate's recurrent product, which take the places of i, f, g and o.
+// The kernels know a cell only through this file. Every kind has kGates gate slots, each fed by
+// W_ih x, W_hh h or their sum. A GRU's state c is its h, and its slots i, f, g and o hold r, z, the
+// candidate's W_ih x and the candidate's W_hh h.
 enum class CellKind { kLstm, kGru };
 
 constexpr int kGates = 4;      // i, f, g, o
@@ -18,8 +19,10 @@ constexpr int kSums = kGates + kPeepholes;
 INLINE constexpr bool has_cell_state(CellKind kind) { return kind == CellKind::kLstm; }
 // Whether |h| <= 1 after any step. Otherwise it may stay as large as h0.
 INLINE constexpr bool h_is_bounded(CellKind kind) { return kind == CellKind::kLstm; }
-// Whether every gate is the sum of both GEMMs, so that both take the same dz in backward.
-INLINE constexpr bool sums_gemms(CellKind kind) { return kind == CellKind::kLstm; }
+// How many of the leading gates are the sum of both GEMMs. The others take one GEMM each.
+INLINE constexpr int summed_gates(CellKind kind) { return kind == CellKind::kLstm ? kGates : 2; }
+// Whether every gate is such a sum, so that both GEMMs take the same dz in backward.
+INLINE constexpr bool sums_gemms(CellKind kind) { return summed_gates(kind) == kGates; }
 
 // A weight or bias is this many blocks of `hidden` rows.
 INLINE constexpr int weight_blocks(CellKind kind) { return kind == CellKind::kGru ? 3 : kGates; }
@@ -28,7 +31,7 @@ INLINE constexpr int input_block(CellKind kind, int gate) {
   return gate < weight_blocks(kind) ? gate : -1;
 }
 INLINE constexpr int recurrent_block(CellKind kind, int gate) {
-  return kind == CellKind::kLstm || gate < 2 ? gate : gate == 3 ? 2 : -1;
+  return sums_gemms(kind) || gate < summed_gates(kind) ? gate : gate == 3 ? 2 : -1;
 }
 
 // Math supplies Value (a scalar or a vector of cells), sigmoid and tanh.
@@ -45,8 +48,8 @@ struct Cell {
     Value i, f, g, o, c, tanh_c, h;
   };
 
-  // z holds the matrix products alone. It is saved that way because a large bias would cost a
-  // 16-bit z its precision.
+  // z holds the GEMMs' results without the bias. It is saved that way because a large bias would
+  // cost a 16-bit z its precision.
   INLINE Step forward(const Value (&z)[kGates], Value c_previous) const {
     Value zi = z[0] + bias[0], zf = z[1] + bias[1], zo = z[3] + bias[3];
     if (has_peephole) {
@@ -71,7 +74,7 @@ struct Cell {
     return s;
   }
 
-  // The part of a backward step that does not depend on dh, so it can run while dh travels.
+  // The part of a backward step that does not depend on dh, so it can overlap the wait for dh.
   struct Jacobian {
     Value i_by_c, f_by_c, g_by_c, o_by_h, c_by_h, previous_by_c;
     Value c_previous, c, h;

@@ -53,10 +53,12 @@ struct Direction {
   // This direction's columns of [tokens, directions * output]. Backward has y only if it must
   // recompute the gates, and otherwise rebuilds h from `gates` and `cells`.
   Array y, dy;
-  // Likewise of [tokens, directions * hidden]: the cell state after each step, zero in the padding.
+  // This direction's columns of [tokens, directions * hidden]: the cell state after each step, and
+  // zeros in the padding.
   Array c_steps, dc_steps;
-  // [tokens, gate_width()] pre-activations without bias; null to recompute them. With layer
-  // normalisation they are W_ih x, then W_hh h, as they were before it.
+  // This direction's gate_width() columns of a [tokens, gate_stride()] matrix: the pre-activations
+  // without bias, or null if backward recomputes them. With layer normalisation they are W_ih x,
+  // then W_hh h, before they are normalised.
   Array gates;
   Array cells;  // [tokens, hidden] the cell state that entered each step
 };
@@ -82,6 +84,7 @@ struct Layer {
   INLINE bool projected() const { return output != hidden; }
   INLINE bool normalized() const { return bool(direction[0].weights.ln_ih); }
   INLINE i64 gate_width() const { return (normalized() ? 2 : 1) * kGates * hidden; }
+  INLINE i64 gate_stride() const { return gate_width(); }
 
   // The h that feeds step t, before recurrent dropout: null stands for zeros.
   INLINE Array previous_h(const Direction& d, const Sequence& s, const Track& track, i64 t) const {

@@ -28,7 +28,8 @@ struct Sequence {
   INLINE i64 element(const Strides& strides, Time t, i64 row) const {
     return offsets ? (offsets[t] + row) * strides.row : t * strides.step + row * strides.row;
   }
-  // A row's place before packing sorted it. Clamped, since a GPU's table is checked only there.
+  // A row's index before packing sorted it. It is clamped because the host cannot check a table
+  // that lies on the GPU, and the device-side check may run later.
   INLINE i64 origin(i64 row) const { return order ? max(0, min(order[row], batch - 1)) : row; }
   INLINE Time length(i64 row) const { return lengths ? max(0, min(lengths[row], steps)) : steps; }
   // Padding has tokens, which outputs fill with zeros. A packed batch has none.
@@ -47,8 +48,8 @@ struct Track {
   INLINE Time before(Time t) const { return reverse ? t + 1 : t - 1; }
   INLINE Time after(Time t) const { return reverse ? t - 1 : t + 1; }
 
-  // Whether the state is zeroed on entering step t. A reset marks the boundary below its step,
-  // which a reverse walk crosses one step later.
+  // Whether the state is zeroed on entering step t. resets[t] marks the boundary between t - 1 and
+  // t, which the reverse direction crosses on entering t - 1.
   INLINE bool is_reset(const Sequence& sequence, Time t) const {
     const Time marked = reverse ? t + 1 : t;
     return sequence.resets && t >= 0 && marked < length &&

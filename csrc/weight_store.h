@@ -10,7 +10,7 @@ namespace lstm {
 
 class WeightStore {
  public:
-  // The weights that an entry comes from, and what tells its form from their other forms.
+  // The address of the weights that an entry comes from, and a tag for the form that it has.
   using Key = std::pair<const void*, const void*>;
 
   explicit WeightStore(bool int8) : int8(int8) {}

@@ -53,6 +53,7 @@ def test_it_has_a_row_for_every_family_of_the_gpu(card):
     assert families <= {name for name, *_ in check.gpu_rows(GPUS[card])}
 
 
+@pytest.mark.sampled(0)
 def test_rows_run_their_own_family(cuda, monkeypatch):
     monkeypatch.setattr(check, "GPU_SHAPES", [trial.Case("tf32", 40, 8)])
     monkeypatch.setattr(trial, "speedup", lambda *_: 1.0)

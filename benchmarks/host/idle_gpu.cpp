@@ -5,7 +5,7 @@
 
 namespace {
 
-long long calls, jobs;  // a job is a launch, a memset or a product
+long long calls, jobs;  // a job is a launch, a memset or a GEMM
 bool watching;
 size_t peak;
 
@@ -67,11 +67,11 @@ ANSWER(cuStreamGetGreenCtx, void*, nullptr, void*)
 ANSWER(cuStreamIsCapturing, int, 0, void*)
 
 int cuDeviceGetAttribute(int* value, int which) {
-  enum { kMultiprocessors = 16, kMajor = 75, kCooperative = 95, kSharedBytes = 97 };
-  *value = which == kMultiprocessors ? 132
-           : which == kMajor         ? 9
-           : which == kSharedBytes   ? 227 << 10
-                                     : which == kCooperative;
+  enum { kSmCount = 16, kMajor = 75, kCooperative = 95, kSharedBytes = 97 };
+  *value = which == kSmCount       ? 132
+           : which == kMajor       ? 9
+           : which == kSharedBytes ? 227 << 10
+                                   : which == kCooperative;
   return call();
 }
 

@@ -1,4 +1,4 @@
-// Cuts one allocation into a pass's buffers. Everything runs on one stream, so memory can be
+// Divides one allocation into a pass's buffers. Everything runs on one stream, so memory can be
 // handed out again as soon as the host is done with it.
 #pragma once
 
@@ -15,7 +15,7 @@ class Arena {
 
   explicit Arena(void* memory) : memory_(static_cast<char*>(memory)) {}
 
-  // Between layers: memory that lasts until its last copy goes.
+  // Memory that passes between layers. It lasts until the last copy of the Buffer goes.
   Buffer hold(i64 elements, Dtype dtype) {
     const i64 bytes = size_for(elements, dtype);
     i64 offset = 0;

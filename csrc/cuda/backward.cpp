@@ -6,37 +6,37 @@ namespace {
 
 class BackwardPass : public Pass {
  public:
-  BackwardPass(Session& session, const Layer& layer, int depth)
-      : Pass(session, layer, depth),
+  BackwardPass(Session& session, const Layer& layer, int layer_index)
+      : Pass(session, layer, layer_index),
         recompute_(!layer.direction[0].gates),
         chunk_steps_(steps_of_chunk()),
         chunks_(ceil_div(sequence.steps, chunk_steps_)),
         capacity_(min(sequence.tokens, chunk_steps_ * sequence.batch)) {}
 
   void run() {
-    if (geometry.resident) pack_weights();
+    if (geometry.persistent) pack_weights();
     Gradients gradients(*this, capacity_, chunks_);
     allocate();
     for (i64 chunk = 0; chunk < chunks_; ++chunk) {
       open_chunk(chunk);
       gradients.open_chunk();
-      if (geometry.resident) open_wire();
+      if (geometry.persistent) zero_exchange_buffer();
       if (recompute_) {
-        is_plain() ? copy_fed(gradients) : gather_fed(gradients, launch);
+        is_plain() ? copy_h_prev(gradients) : gather_h_prev(gradients, launch);
         gradients.recompute_gates();
       } else if (!layer.projected()) {
-        point_at_fed(gradients, launch);
+        point_at_h_prev(gradients, launch);
       }
-      folded ? run_folded() : geometry.resident ? launch_resident() : run_steps();
-      if (layer.projected() && !recompute_ && gradients.fed(0).first) rebuild_fed(gradients);
-      gradients.take();
+      folded ? run_folded() : geometry.persistent ? launch_persistent() : run_steps();
+      if (layer.projected() && !recompute_ && gradients.h_prev(0).first) rebuild_h_prev(gradients);
+      gradients.run();
       launch.add_sums = true;
     }
-    for (int side = 0; side < layer.directions; ++side) finish_sums(side);
+    for (int dir = 0; dir < layer.directions; ++dir) finish_sums(dir);
   }
 
  private:
-  // Chunk-sized scratch, moved for each chunk so that the layer's lines index it.
+  // Chunk-sized scratch, moved for each chunk so that the layer's tokens index it.
   struct Window {
     Array Work::* field;
     Matrix first;
@@ -52,7 +52,7 @@ class BackwardPass : public Pass {
     return ceil_div(sequence.steps, wanted);
   }
 
-  // Each direction has `columns` of each line.
+  // Each direction has `columns` of each token.
   Matrix add_window(Array Work::* field, i64 columns, Array memory = {}) {
     const i64 width = layer.directions * columns;
     const Matrix all = memory ? dense(memory, capacity_, width) : scratch_matrix(capacity_, width);
@@ -68,19 +68,19 @@ class BackwardPass : public Pass {
     launch.dh_strides = layer.dy_strides;
     if (layer.projected()) allocate_for_projection();
     const bool one_launch = sequence.steps == 1 && leaves_directly();
-    if (chunks_ > 1 || (!geometry.resident && !one_launch)) {
+    if (chunks_ > 1 || (!geometry.persistent && !one_launch)) {
       carry_ =
           scratch(layer.directions * kCarries * sequence.batch * layer.hidden, wide(layer.dtype));
     }
-    if (!geometry.resident && !geometry.own_product && (!one_launch || needs_factors())) {
-      step_product_.emplace(*this, true, sequence.steps);
+    if (!geometry.persistent && !geometry.own_gemm && (!one_launch || needs_gemm_in())) {
+      step_gemm_.emplace(*this, true, sequence.steps);
     }
-    launch.slots = groups() * geometry.team_slots;
-    for (int side = 0; side < layer.directions; ++side) {
-      const Weights& g = layer.direction[side].gradients;
-      launch.work[side].dh = layer.direction[side].dy;
+    launch.slots = batch_slices() * geometry.group_slots;
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const Weights& g = layer.direction[dir].gradients;
+      launch.work[dir].dh = layer.direction[dir].dy;
       if (g.bias_ih || g.bias_hh || g.peephole || g.ln_ih || g.ln_hh || g.ln_c || g.ln_c_bias) {
-        launch.work[side].sums = scratch(launch.slots * slot_size(), wide(layer.dtype));
+        launch.work[dir].sums = scratch(launch.slots * slot_size(), wide(layer.dtype));
       }
     }
   }
@@ -94,99 +94,103 @@ class BackwardPass : public Pass {
     add_window(&Work::dh, layer.hidden);
     launch.dh_strides = {sequence.batch * launch.h_stride, launch.h_stride};
     if (!folded) return;
-    projected_ = add_window(&Work::product, layer.output);
-    launch.product_stride = projected_.stride;
+    projected_ = add_window(&Work::gemm_out, layer.output);
+    launch.gemm_out_stride = projected_.stride;
   }
 
   i64 slot_size() const { return (layer.normalized() ? kNormalizedSums : kSums) * layer.hidden; }
 
-  // dh has two, because a chunk may write the one before it has read all of the other.
+  // dh alternates between two buffers, since a chunk may write its dh0 before it has read all of
+  // dh_n.
   enum Carry { kDc, kEvenDh, kOddDh, kCarries };
-  Array carried(int side, Carry carry) const {
-    return carry_ + (side * kCarries + carry) * sequence.batch * layer.hidden;
+  Array carried(int dir, Carry carry) const {
+    return carry_ + (dir * kCarries + carry) * sequence.batch * layer.hidden;
   }
-  Array dh_after(int side, i64 chunk) const { return carried(side, chunk % 2 ? kOddDh : kEvenDh); }
+  Array dh_after(int dir, i64 chunk) const { return carried(dir, chunk % 2 ? kOddDh : kEvenDh); }
 
-  // A GRU's dc is part of its dh wherever it leaves a span.
+  // Without a cell state of its own, dc leaves a span as part of dh.
   void open_chunk(i64 chunk) {
     const i64 steps = sequence.steps, done = chunk * chunk_steps_;
     const i64 end = min(done + chunk_steps_, steps);
-    for (int side = 0; side < layer.directions; ++side) {
-      const Direction& whole = layer.direction[side];
-      Direction& d = launch.layer.direction[side];
-      Work& work = launch.work[side];
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const Direction& whole = layer.direction[dir];
+      Direction& d = launch.layer.direction[dir];
+      Work& work = launch.work[dir];
       work.span = d.reverse ? Span{done, end} : Span{steps - end, steps - done};
       for (const Window& window : windows_) {
-        work.*window.field = origin_of(window.first, work.span) + side * window.direction_offset;
+        work.*window.field = origin_of(window.first, work.span) + dir * window.direction_offset;
       }
-      d.dh_n = chunk > 0 ? dh_after(side, chunk - 1) : whole.dh_n;
-      d.dh0 = end < steps ? dh_after(side, chunk) : whole.dh0;
-      if (layer.kind == CellKind::kGru) continue;
-      d.dc_n = chunk > 0 ? carried(side, kDc) : whole.dc_n;
-      d.dc0 = end < steps ? carried(side, kDc) : whole.dc0;
+      d.dh_n = chunk > 0 ? dh_after(dir, chunk - 1) : whole.dh_n;
+      d.dh0 = end < steps ? dh_after(dir, chunk) : whole.dh0;
+      if (!has_cell_state(layer.kind)) continue;
+      d.dc_n = chunk > 0 ? carried(dir, kDc) : whole.dc_n;
+      d.dc0 = end < steps ? carried(dir, kDc) : whole.dc0;
     }
   }
 
   i64 span_steps() const { return launch.work[0].span.steps(); }
 
-  void point_at_fed(const Gradients& gradients, Launch& of) const {
-    of.fed_stride = gradients.fed(0).stride;
-    for (int side = 0; side < layer.directions; ++side) {
-      of.work[side].fed = origin_of(gradients.fed(side), of.work[side].span);
+  void point_at_h_prev(const Gradients& gradients, Launch& of) const {
+    of.h_prev_stride = gradients.h_prev(0).stride;
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      of.work[dir].h_prev = origin_of(gradients.h_prev(dir), of.work[dir].span);
     }
   }
 
-  // From the launch's y.
-  void gather_fed(const Gradients& gradients, Launch from) const {
-    point_at_fed(gradients, from);
-    gather(session.target.support.gather_fed, from, 0, span_steps(), gradients.fed(0).columns);
+  // Fills h_prev from the y and h0 of `from`.
+  void gather_h_prev(const Gradients& gradients, Launch from) const {
+    point_at_h_prev(gradients, from);
+    gather(session.target.support.gather_h_prev, from, 0, span_steps(),
+           gradients.h_prev(0).columns);
   }
 
-  // Where rows are plain, fed is y a step away, after h0 if the span has the first step. Writes h0,
-  // and returns the other lines of fed with the steps of y that belong there.
-  std::pair<Matrix, Span> start_fed(const Gradients& gradients, int side) const {
-    const Direction& d = layer.direction[side];
-    const Matrix fed = gradients.fed(side);
-    const Span span = launch.work[side].span;
+  // In a plain sequence, h_prev is y shifted by a step, with h0 at the first step. Copies h0 if the
+  // span has that step, and returns the other tokens of h_prev with the steps of y that belong
+  // there.
+  std::pair<Matrix, Span> start_h_prev(const Gradients& gradients, int dir) const {
+    const Direction& d = layer.direction[dir];
+    const Matrix h_prev = gradients.h_prev(dir);
+    const Span span = launch.work[dir].span;
     const Span steps = d.reverse ? Span{span.begin + 1, min(span.end + 1, sequence.steps)}
                                  : Span{max(span.begin - 1, 0), span.end - 1};
-    const i64 from_y = count_lines(steps), from_h0 = fed.rows - from_y;
-    queue.copy(fed.some_rows(d.reverse ? from_y : 0, from_h0), dense(d.h0, from_h0, layer.output));
-    return {fed.some_rows(d.reverse ? 0 : from_h0, from_y), steps};
+    const i64 from_y = count_tokens(steps), from_h0 = h_prev.rows - from_y;
+    queue.copy(h_prev.some_rows(d.reverse ? from_y : 0, from_h0),
+               dense(d.h0, from_h0, layer.output));
+    return {h_prev.some_rows(d.reverse ? 0 : from_h0, from_y), steps};
   }
 
-  void copy_fed(const Gradients& gradients) const {
-    for (int side = 0; side < layer.directions; ++side) {
-      const auto [fed, steps] = start_fed(gradients, side);
-      queue.copy(fed, lines(layer.direction[side].y, layer.output, layer.y_stride(), steps));
+  void copy_h_prev(const Gradients& gradients) const {
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const auto [h_prev, steps] = start_h_prev(gradients, dir);
+      queue.copy(h_prev, tokens(layer.direction[dir].y, layer.output, layer.y_stride(), steps));
     }
   }
 
-  // The kernel has rebuilt h as it was before the projection.
-  void rebuild_fed(const Gradients& gradients) {
-    const auto project = [&](int side, const Matrix& y, Span steps) {
-      queue.multiply({y, lines(launch.work[side].h, layer.hidden, launch.h_stride, steps),
-                      projection(side).transposed()});
+  // The kernel has rebuilt h as it was before the projection, so this projects it into h_prev.
+  void rebuild_h_prev(const Gradients& gradients) {
+    const auto project = [&](int dir, const Matrix& y, Span steps) {
+      queue.multiply({y, tokens(launch.work[dir].h, layer.hidden, launch.h_stride, steps),
+                      projection(dir).transposed()});
     };
     if (is_plain()) {
-      for (int side = 0; side < layer.directions; ++side) {
-        const auto [fed, steps] = start_fed(gradients, side);
-        project(side, fed.some_columns(0, layer.output), steps);
+      for (int dir = 0; dir < layer.directions; ++dir) {
+        const auto [h_prev, steps] = start_h_prev(gradients, dir);
+        project(dir, h_prev.some_columns(0, layer.output), steps);
       }
       return;
     }
     if (!projected_.first) projected_ = scratch_matrix(capacity_, layer.y_stride());
     Launch rebuilt = launch;
-    for (int side = 0; side < layer.directions; ++side) {
-      const Matrix y = projected_.some_columns(side * layer.output, layer.output);
-      project(side, y, launch.work[side].span);
-      rebuilt.layer.direction[side].y = y.first;
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const Matrix y = projected_.some_columns(dir * layer.output, layer.output);
+      project(dir, y, launch.work[dir].span);
+      rebuilt.layer.direction[dir].y = y.first;
     }
-    gather_fed(gradients, rebuilt);
+    gather_h_prev(gradients, rebuilt);
   }
 
-  // The kernel carries the recurrent part of dh itself, through the folded weights. The rest goes
-  // in before it, and the whole is put together again after it.
+  // The kernel carries the recurrent part of dh itself, through the folded weights. dy and dh_n are
+  // taken back through W_hr before it, and the total dh for W_hr's gradient is summed after it.
   void run_folded() {
     const CUfunction gather_dh = session.target.support.gather_dh;
     const Direction& first = launch.layer.direction[0];
@@ -195,120 +199,117 @@ class BackwardPass : public Pass {
         matrix_of(first.dy, layer.dy_strides, layer.y_stride(), launch.work[0].span);
     if (!only_dy) {
       Launch outside_only = launch;
-      for (Work& work : outside_only.work) work.product = {};
+      for (Work& work : outside_only.work) work.gemm_out = {};
       gather(gather_dh, outside_only, 0, span_steps());
     }
-    for (int side = 0; side < layer.directions; ++side) {
-      const Span span = launch.work[side].span;
-      const Array dy = layer.direction[side].dy;
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const Span span = launch.work[dir].span;
+      const Array dy = layer.direction[dir].dy;
       unproject(
-          side, span,
-          only_dy ? *matrix_of(dy, layer.dy_strides, layer.output, span) : total_dh(side, span));
+          dir, span,
+          only_dy ? *matrix_of(dy, layer.dy_strides, layer.output, span) : total_dh(dir, span));
     }
-    launch_resident();
+    launch_persistent();
     if (!first.dh0 && !layer.direction[0].gradients.hr && !layer.direction[1].gradients.hr) return;
-    for (int side = 0; side < layer.directions; ++side) {
-      const Work& work = launch.work[side];
-      queue.multiply({lines(work.product, layer.output, launch.product_stride, work.span),
-                      lines(work.dz, gates, launch.z_stride, work.span),
-                      recurrent_weights(side, layer.output)});
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const Work& work = launch.work[dir];
+      queue.multiply({tokens(work.gemm_out, layer.output, launch.gemm_out_stride, work.span),
+                      tokens(work.dz, gates, launch.z_stride, work.span),
+                      recurrent_weights(dir, layer.output)});
     }
     gather(gather_dh, launch, 0, span_steps() + 1);
   }
 
-  Matrix total_dh(int side, Span span) const {
-    return lines(launch.work[side].total_dh, layer.output, layer.output, span);
+  Matrix total_dh(int dir, Span span) const {
+    return tokens(launch.work[dir].total_dh, layer.output, layer.output, span);
   }
 
-  void unproject(int side, Span span, const Matrix& dh) const {
+  void unproject(int dir, Span span, const Matrix& dh) const {
     queue.multiply(
-        {lines(launch.work[side].dh, layer.hidden, launch.h_stride, span), dh, projection(side)});
+        {tokens(launch.work[dir].dh, layer.hidden, launch.h_stride, span), dh, projection(dir)});
   }
 
-  // Whether the last product is dh0 as it stands, so that no launch need follow it.
-  bool leaves_directly() const { return !geometry.own_product && is_plain(); }
+  // Whether the last GEMM's result is dh0 as it stands, so that no launch need follow it.
+  bool leaves_directly() const { return !geometry.own_gemm && is_plain(); }
 
   // dc passes from one launch to the next through dc0 and dc_n. One more launch, a step beyond the
   // span, gives dh0.
   void run_steps() {
     const i64 steps = span_steps();
     const bool wants_dh0 = bool(launch.layer.direction[0].dh0), direct = leaves_directly();
-    const bool is_gru = layer.kind == CellKind::kGru;
     const i64 launches = steps + (wants_dh0 && !direct);
     Launch step = launch;
     for (; step.step < launches; ++step.step) {
       const bool is_last = step.step + 1 == steps;
-      for (int side = 0; side < layer.directions; ++side) {
-        const Direction& whole = launch.layer.direction[side];
-        Direction& d = step.layer.direction[side];
-        if (step.step > 0) d.dc_n = carried(side, kDc);
+      for (int dir = 0; dir < layer.directions; ++dir) {
+        const Direction& whole = launch.layer.direction[dir];
+        Direction& d = step.layer.direction[dir];
+        if (step.step > 0) d.dc_n = carried(dir, kDc);
         if (direct) d.dh0 = {};
-        // A GRU's last dc waits for the product that is added to it.
-        const Array last_dc = !is_gru ? whole.dc0 : direct ? whole.dh0 : carried(side, kDc);
-        d.dc0 = is_last ? last_dc : carried(side, kDc);
-        if (step_product_ && needs_factors()) {
-          step.work[side].factor = step_product_->factor(side).first;
+        // Without a cell state, the last dc is part of dh0, and the last GEMM is added to it.
+        const Array last_dc = has_cell_state(layer.kind) ? whole.dc0
+                              : direct                   ? whole.dh0
+                                                         : carried(dir, kDc);
+        d.dc0 = is_last ? last_dc : carried(dir, kDc);
+        if (step_gemm_ && needs_gemm_in()) {
+          step.work[dir].gemm_in = step_gemm_->gemm_in(dir).first;
         }
       }
       if (layer.projected()) gather_step_dh(step);
       if (!layer.projected() || step.step < steps) launch_step(step);
       step.add_sums = true;
       if (is_last && direct && wants_dh0) multiply_into_dh0(step.step);
-      if (!geometry.own_product && step.step + 1 < launches) multiply_dz(step.step);
+      if (!geometry.own_gemm && step.step + 1 < launches) multiply_dz(step.step);
     }
   }
 
-  // Otherwise dz is multiplied where it lies.
-  bool needs_factors() const { return layer.directions == 2 || layer.kind == CellKind::kGru; }
+  // Whether the kernel must copy dz for the GEMM with W_hh, which otherwise reads it in place.
+  bool needs_gemm_in() const { return layer.directions == 2 || !sums_gemms(layer.kind); }
 
-  Matrix recurrent_dz(int side, i64 step) const {
-    return lines(launch.work[side].dz + (layer.gate_width() - gates), gates, launch.z_stride,
-                 step_of(side, step, true));
+  Matrix recurrent_dz(int dir, i64 step) const {
+    return tokens(launch.work[dir].dz + (layer.gate_width() - gates), gates, launch.z_stride,
+                  step_of(dir, step, true));
   }
 
   void multiply_dz(i64 step) const {
-    if (!needs_factors()) return step_product_->take(0, recurrent_dz(0, step));
-    step_product_->take(
-        max(recurrent_dz(0, step).rows, recurrent_dz(layer.directions - 1, step).rows));
+    if (!needs_gemm_in()) return step_gemm_->run(0, recurrent_dz(0, step));
+    step_gemm_->run(max(recurrent_dz(0, step).rows, recurrent_dz(layer.directions - 1, step).rows));
   }
 
   void multiply_into_dh0(i64 step) const {
-    for (int side = 0; side < layer.directions; ++side) {
-      const Matrix dh0 = dense(launch.layer.direction[side].dh0, sequence.batch, layer.output);
-      const Matrix weights = recurrent_weights(side, layer.output);
-      const bool is_gru = layer.kind == CellKind::kGru;
-      queue.multiply(
-          {dh0, is_gru ? step_product_->factor(side) : recurrent_dz(side, step), weights, is_gru});
+    for (int dir = 0; dir < layer.directions; ++dir) {
+      const Matrix dh0 = dense(launch.layer.direction[dir].dh0, sequence.batch, layer.output);
+      const Matrix weights = recurrent_weights(dir, layer.output);
+      const Matrix dz = sums_gemms(layer.kind) ? recurrent_dz(dir, step) : step_gemm_->gemm_in(dir);
+      queue.multiply({dh0, dz, weights, !has_cell_state(layer.kind)});
     }
   }
 
   // Puts together the gradient of a step's y, and takes it back through the projection.
   void gather_step_dh(const Launch& step) const {
-    Launch by_line = step;
-    for (int side = 0; step.step > 0 && side < layer.directions; ++side) {
-      Array& product = by_line.work[side].product;
-      product = product + -first_line(step_of(side, step.step - 1, true)) * step.product_stride;
+    Launch by_token = step;
+    for (int dir = 0; step.step > 0 && dir < layer.directions; ++dir) {
+      Array& gemm_out = by_token.work[dir].gemm_out;
+      gemm_out = gemm_out + -first_token(step_of(dir, step.step - 1, true)) * step.gemm_out_stride;
     }
-    gather(session.target.support.gather_dh, by_line, step.step, 1);
-    for (int side = 0; step.step < span_steps() && side < layer.directions; ++side) {
-      const Span span = step_of(side, step.step, true);
-      unproject(side, span, total_dh(side, span));
+    gather(session.target.support.gather_dh, by_token, step.step, 1);
+    for (int dir = 0; step.step < span_steps() && dir < layer.directions; ++dir) {
+      const Span span = step_of(dir, step.step, true);
+      unproject(dir, span, total_dh(dir, span));
     }
   }
 
-  void finish_sums(int side) const {
-    const Weights& g = layer.direction[side].gradients;
+  void finish_sums(int dir) const {
+    const Weights& g = layer.direction[dir].gradients;
     const i64 hidden = layer.hidden;
-    const Matrix slots = dense(launch.work[side].sums, launch.slots, slot_size());
+    const Matrix slots = dense(launch.work[dir].sums, launch.slots, slot_size());
     const auto sum = [&](int first, int count, Array to, Array also = {}) {
       queue.sum(slots.some_columns(first * hidden, count * hidden), to, also);
     };
-    if (layer.kind == CellKind::kLstm) {
-      sum(0, kGates, g.bias_ih, g.bias_hh);
-    } else {
-      sum(0, 2, g.bias_ih, g.bias_hh);
-      sum(2, 1, g.bias_ih + 2 * hidden);
-      sum(3, 1, g.bias_hh + 2 * hidden);
+    sum(0, summed_gates(layer.kind), g.bias_ih, g.bias_hh);
+    for (int gate = summed_gates(layer.kind); gate < kGates; ++gate) {
+      const int ih = input_block(layer.kind, gate), hh = recurrent_block(layer.kind, gate);
+      sum(gate, 1, ih < 0 ? g.bias_hh + hh * hidden : g.bias_ih + ih * hidden);
     }
     sum(kGates, kPeepholes, g.peephole);
     sum(kInputGainSums, kGates, g.ln_ih);
@@ -322,11 +323,13 @@ class BackwardPass : public Pass {
   std::vector<Window> windows_;
   Array carry_{};
   Matrix projected_{};  // [capacity, y_stride] dz W_hh where folded, and then any rebuilt y
-  std::optional<StepProduct> step_product_;
+  std::optional<StepGemm> step_gemm_;
 };
 
 }  // namespace
 
-void Session::backward(const Layer& layer, int depth) { BackwardPass(*this, layer, depth).run(); }
+void Session::backward(const Layer& layer, int layer_index) {
+  BackwardPass(*this, layer, layer_index).run();
+}
 
 }  // namespace lstm::cuda

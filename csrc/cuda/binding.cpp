@@ -14,15 +14,15 @@ namespace {
 
 Geometry read_geometry(py::handle from) {
   Geometry to;
-  READ(resident), READ(cooperative), READ(own_product), READ(fuses_input), READ(threads);
-  READ(shared_bytes), READ(team_blocks), READ(team_rows), READ(team_slots), READ(teams_at_once);
-  READ(projects), READ(pack_blocks), READ(fragment_bytes), READ(wire_bytes);
+  READ(persistent), READ(cooperative), READ(own_gemm), READ(fuses_input), READ(threads);
+  READ(shared_bytes), READ(group_blocks), READ(group_rows), READ(group_slots), READ(groups_at_once);
+  READ(projects), READ(pack_blocks), READ(fragment_bytes), READ(exchange_bytes);
   return to;
 }
 
 Settings read_settings(py::handle from) {
   Settings to;
-  READ(exact), READ(multiprocessors), READ(chunk_bytes), READ(call_bytes), READ(own_product_cycles);
+  READ(exact), READ(sm_count), READ(chunk_bytes), READ(call_bytes), READ(own_gemm_cycles);
   READ(trial);
   return to;
 }
@@ -43,7 +43,7 @@ void bind(py::module_& module) {
       .def("minor", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR))
       .def("enter",
            [](const Device& device, uintptr_t stream) { return device.enter(stream_at(stream)); })
-      .def("multiprocessors", attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
+      .def("sm_count", attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
       .def("shared_bytes", attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN))
       .def("cooperative", attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH));
   py::class_<BlasLibrary>(module, "BlasLibrary")
@@ -54,8 +54,9 @@ void bind(py::module_& module) {
         return support.cluster_capacity(size, stream_at(stream));
       });
   py::class_<Recurrence>(module, "Recurrence")
-      .def(py::init([](const Device& device, const std::string& cubin, py::handle geometry) {
-        return Recurrence(device, cubin, read_geometry(geometry));
+      .def(py::init([](const Device& device, const std::string& cubin, const std::string& name,
+                       py::handle geometry) {
+        return Recurrence(device, cubin, name, read_geometry(geometry));
       }));
   py::class_<Target, lstm::Target>(module, "CudaTarget")
       .def(py::init([](const Support& support, const BlasLibrary* blas, const Recurrence& first,

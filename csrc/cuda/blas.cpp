@@ -48,12 +48,12 @@ void BlasLibrary::give_back(const Handle& handle) const {
   idle_.push_back(handle);
 }
 
-i64 Blas::workspace_for(const Multiplication& product) {
-  constexpr i64 kLeast = 1 << 20, kMost = 32 << 20, kLeastDepthOfSplit = 512;
-  const auto& [c, a, b, add] = product;
+i64 Blas::workspace_for(const Gemm& gemm) {
+  constexpr i64 kLeast = 1 << 20, kMost = 32 << 20, kLeastKOfSplit = 512;
+  const auto& [c, a, b, add] = gemm;
   const i64 result = c.rows * c.columns * size_of(wide(c.first.dtype));
   const i64 operands = (a.rows + b.columns) * a.columns * size_of(a.first.dtype);
-  const i64 splits = min(a.columns / kLeastDepthOfSplit, kMost / 4 / max(result, 1));
+  const i64 splits = min(a.columns / kLeastKOfSplit, kMost / 4 / max(result, 1));
   return min(kMost, kLeast + max(operands / 8, splits > 1 ? splits * result : 0));
 }
 
@@ -70,7 +70,7 @@ Blas::Blas(const BlasLibrary& library, CUstream stream, void* workspace, i64 wor
   }
 }
 
-void Blas::multiply(const Multiplication& first, const Multiplication* second) const {
+void Blas::multiply(const Gemm& first, const Gemm* second) const {
   const auto& [c, a, b, add] = first;
   const Dtype dtype = a.first.dtype;
   const bool is_double = dtype == Dtype::kFloat64;

@@ -1,4 +1,4 @@
-// Large matrix products, on cuBLAS handles of our own. torch's settings do not reach those, and
+// Large GEMMs, on cuBLAS handles of our own. torch's settings do not reach those, and
 // ours do not reach torch's.
 #pragma once
 
@@ -10,7 +10,8 @@
 
 namespace lstm::cuda {
 
-// One GPU's. The functions are declared here because cublas_v2.h needs most of the CUDA toolkit.
+// cuBLAS for one GPU. Its functions are declared here because cublas_v2.h needs most of the
+// toolkit.
 class BlasLibrary {
  public:
   BlasLibrary(const Device& device, const std::string& path) : device_(device), library_(path) {}
@@ -18,22 +19,24 @@ class BlasLibrary {
  private:
   friend class Blas;
 
-  // With what it was last given.
+  // A handle, with the stream and workspace that it was last given.
   struct Handle {
     void* pointer = nullptr;
     CUstream stream = nullptr;
     void* workspace = nullptr;
     i64 workspace_bytes = 0;
   };
-  using Gemm = int(void* handle, int transpose_a, int transpose_b, int64_t m, int64_t n, int64_t k,
-                   const void* alpha, const void* a, int a_type, int64_t a_stride, const void* b,
-                   int b_type, int64_t b_stride, const void* beta, void* c, int c_type,
-                   int64_t c_stride, int compute_type, int algorithm);
-  using BatchedGemm = int(void* handle, int transpose_a, int transpose_b, int64_t m, int64_t n,
-                          int64_t k, const void* alpha, const void* a, int a_type, int64_t a_stride,
-                          long long next_a, const void* b, int b_type, int64_t b_stride,
-                          long long next_b, const void* beta, void* c, int c_type, int64_t c_stride,
-                          long long next_c, int64_t count, int compute_type, int algorithm);
+  using GemmFunction = int(void* handle, int transpose_a, int transpose_b, int64_t m, int64_t n,
+                           int64_t k, const void* alpha, const void* a, int a_type,
+                           int64_t a_stride, const void* b, int b_type, int64_t b_stride,
+                           const void* beta, void* c, int c_type, int64_t c_stride,
+                           int compute_type, int algorithm);
+  using BatchedGemmFunction = int(void* handle, int transpose_a, int transpose_b, int64_t m,
+                                  int64_t n, int64_t k, const void* alpha, const void* a,
+                                  int a_type, int64_t a_stride, long long next_a, const void* b,
+                                  int b_type, int64_t b_stride, long long next_b, const void* beta,
+                                  void* c, int c_type, int64_t c_stride, long long next_c,
+                                  int64_t count, int compute_type, int algorithm);
 
   // Handles stay for the life of the process. There are as many as have been in use at once.
   Handle take() const;
@@ -47,15 +50,15 @@ class BlasLibrary {
   BLAS_FUNCTION(set_math_mode, "cublasSetMathMode", int(void*, int));
   BLAS_FUNCTION(set_stream, "cublasSetStream_v2", int(void*, CUstream));
   BLAS_FUNCTION(set_workspace, "cublasSetWorkspace_v2", int(void*, void*, size_t));
-  BLAS_FUNCTION(gemm, "cublasGemmEx_64", Gemm);
-  BLAS_FUNCTION(batched_gemm, "cublasGemmStridedBatchedEx_64", BatchedGemm);
+  BLAS_FUNCTION(gemm, "cublasGemmEx_64", GemmFunction);
+  BLAS_FUNCTION(batched_gemm, "cublasGemmStridedBatchedEx_64", BatchedGemmFunction);
 #undef BLAS_FUNCTION
   mutable std::mutex mutex_;
   mutable std::vector<Handle> idle_;
 };
 
 // c = a * b, or c += a * b.
-struct Multiplication {
+struct Gemm {
   Matrix c, a, b;
   bool add = false;
 };
@@ -63,17 +66,18 @@ struct Multiplication {
 // Borrows a handle for one pass.
 class Blas {
  public:
-  // Enough for cuBLAS to split this product's depth over the multiprocessors. NVIDIA advises 32 MB
-  // for Hopper, which a product gets once that is small beside its operands.
-  static i64 workspace_for(const Multiplication& product);
+  // Enough workspace for cuBLAS to run this GEMM with split-K. NVIDIA advises 32 MB for Hopper,
+  // which a GEMM gets once that is small beside its operands.
+  static i64 workspace_for(const Gemm& gemm);
 
   Blas(const BlasLibrary& library, CUstream stream, void* workspace, i64 workspace_bytes,
        bool exact);
   Blas(const Blas&) = delete;
   ~Blas() { library_.give_back(handle_); }
 
-  // A `second` has the same shapes, and none of its matrices lies below the first's.
-  void multiply(const Multiplication& first, const Multiplication* second = nullptr) const;
+  // With a `second` of the same shapes, both run as one strided batch. None of its matrices may lie
+  // at a lower address than the first's.
+  void multiply(const Gemm& first, const Gemm* second = nullptr) const;
 
  private:
   const BlasLibrary& library_;

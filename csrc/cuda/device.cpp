@@ -45,7 +45,7 @@ Device::Device(const std::string& driver_path, int index) : driver_(driver_path)
   check(cuInit(0), "start the CUDA driver");
   check(cuDeviceGet(&device_, index), "find the GPU");
   check(cuDevicePrimaryCtxRetain(&context_, device_), "open the GPU");
-  multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  sm_count_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
 void Device::check(CUresult result, const char* doing) const {
@@ -66,13 +66,13 @@ int Device::enter(CUstream stream) const {
   CUcontext current;
   check(cuCtxGetCurrent(&current), "read the CUDA context");
   if (!current) check(cuCtxSetCurrent(current = context_), "set the CUDA context");
-  if (current == context_ && !stream) return multiprocessors_;
+  if (current == context_ && !stream) return sm_count_;
   CUdevice owner = device_;
   if (current != context_) check(cuCtxGetDevice(&owner), "read the CUDA context");
   if (owner != device_) return 0;
   CUgreenCtx green = nullptr;
   if (cuStreamGetGreenCtx) check(cuStreamGetGreenCtx(stream, &green), "read a stream's context");
-  if (!green) return multiprocessors_;
+  if (!green) return sm_count_;
   CUdevResource resource{};
   check(cuGreenCtxGetDevResource(green, &resource, CU_DEV_RESOURCE_TYPE_SM),
         "read the size of a green context");

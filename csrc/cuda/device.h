@@ -22,8 +22,8 @@ struct Shape {
 
 class Device {
  public:
-  // For what outlives a call: it belongs to the primary context, and is no part of any graph that
-  // is being captured.
+  // A scope for creating what outlives a call, such as modules and handles. Those then belong to
+  // the primary context, and are no part of any graph that is being captured.
   class Setup {
    public:
     explicit Setup(const Device& device);
@@ -38,14 +38,14 @@ class Device {
   Device(const std::string& driver_path, int index);
 
   int attribute(CUdevice_attribute which) const;
-  // Gives a thread that has no context the one that torch uses. Returns how many multiprocessors
+  // Gives a thread that has no context the one that torch uses. Returns how many SMs
   // the stream may use, which a green context limits, or zero if another GPU is current.
   int enter(CUstream stream) const;
   // The module stays loaded for the life of the process.
   CUmodule load(const std::string& cubin) const;
   CUfunction function(CUmodule module, const char* name, int shared_bytes = 0,
                       int cluster = 1) const;
-  // How many clusters of this size can run at once with a multiprocessor to each block.
+  // How many clusters of this size can run at once with an SM to each block.
   int cluster_capacity(CUmodule module, const char* name, int size, CUstream stream) const;
   void launch(CUfunction function, const Shape& shape, CUstream stream, const void* argument) const;
   bool is_capturing(CUstream stream) const;
@@ -87,7 +87,7 @@ class Device {
 #undef QUOTED
   CUdevice device_;
   CUcontext context_;
-  int multiprocessors_;
+  int sm_count_;
 };
 
 }  // namespace lstm::cuda

@@ -1,23 +1,21 @@
 // A shared library that is opened at run time, so that the module loads where CUDA is absent.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <stdexcept>
 #include <string>
+
+#include "system.h"
 
 namespace lstm::cuda {
 
 class Library {
  public:
-  explicit Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NOW)) {
-    if (!handle_) throw std::runtime_error(dlerror());
-  }
+  explicit Library(const std::string& path) : handle_(system::open_library(path)) {}
 
   // Looks in the library's dependencies too.
   template <class Function>
   Function* find_or_null(const char* name) const {
-    return reinterpret_cast<Function*>(dlsym(handle_, name));
+    return reinterpret_cast<Function*>(system::find_symbol(handle_, name));
   }
   template <class Function>
   Function* find(const char* name) const {

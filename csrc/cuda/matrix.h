@@ -1,4 +1,4 @@
-// Views of device memory, as the host's copies and products take them.
+// Views of device memory, as the host's copies and GEMMs take them.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct Matrix {
   bool is_transposed = false;
 
   Matrix transposed() const { return {first, columns, rows, stride, !is_transposed}; }
-  // These two are for matrices that are not transposed.
+  // These two must not be used on a transposed matrix.
   Matrix some_rows(i64 begin, i64 count) const {
     return {first + begin * stride, count, columns, stride};
   }
@@ -28,7 +28,7 @@ struct Matrix {
 
 inline Matrix dense(Array first, i64 rows, i64 columns) { return {first, rows, columns, columns}; }
 
-// What a copy reads: a matrix, or lines that are `batch` to a step, with the steps apart.
+// What a copy reads: a matrix, or tokens that come `batch` to a step, with a stride between steps.
 struct Source {
   Source(const Matrix& matrix) : matrix(matrix), batch(max(1, matrix.rows)) {}
 
@@ -40,7 +40,7 @@ struct Source {
   double scale = 1;
 };
 
-// The bytes that a job reads or writes, or some more.
+// A superset of the bytes that a job reads or writes.
 class Extent {
  public:
   Extent() = default;

@@ -7,10 +7,10 @@ namespace lstm::cuda {
 namespace {
 
 constexpr i64 kMostCopyBlocks = 1 << 16;
-constexpr i64 kExactProductsPerCycle = 100;  // of cuBLAS, on one multiprocessor
+constexpr i64 kExactMacsPerCycle = 100;  // of cuBLAS, on one SM
 
-i64 rounds_of(i64 depth, Dtype dtype) {
-  return ceil_div(depth * size_of(dtype), Product::kRoundBytes);
+i64 rounds_of(i64 size_k, Dtype dtype) {
+  return ceil_div(size_k * size_of(dtype), SmallGemm::kRoundBytes);
 }
 
 template <class Jobs>
@@ -41,11 +41,8 @@ Extent extent_of(const Source& source) {
 }  // namespace
 
 Queue::Queue(const Target& target, void* workspace, i64 workspace_bytes)
-    : target_(target),
-      rehearsing_(false),
-      workspace_(workspace),
-      workspace_bytes_(workspace_bytes) {
-  preparation_.count = preparation_.chores.count = preparation_.table.count = products_.count = 0;
+    : target_(target), dry_run_(false), workspace_(workspace), workspace_bytes_(workspace_bytes) {
+  preparation_.count = preparation_.aux_ops.count = preparation_.table.count = gemms_.count = 0;
 }
 
 void Queue::clear_way(std::initializer_list<Access> accesses) {
@@ -62,17 +59,17 @@ void Queue::admit(bool has_room, std::initializer_list<Access> accesses) {
   accesses_.insert(accesses_.end(), accesses);
 }
 
-Chore& Queue::add_chore(Chore::Kind kind, i64 blocks, std::initializer_list<Access> accesses) {
-  Chores& chores = preparation_.chores;
-  admit(chores.count < Chores::kCapacity, accesses);
-  Chore& chore = chores.list[chores.count++];
-  chore.kind = kind;
-  chore.blocks = blocks;
-  return chore;
+AuxOp& Queue::add_aux_op(AuxOp::Kind kind, i64 blocks, std::initializer_list<Access> accesses) {
+  AuxOps& aux_ops = preparation_.aux_ops;
+  admit(aux_ops.count < AuxOps::kCapacity, accesses);
+  AuxOp& op = aux_ops.list[aux_ops.count++];
+  op.kind = kind;
+  op.blocks = blocks;
+  return op;
 }
 
 void Queue::copy(const Matrix& to, const Source& from) {
-  if (rehearsing_ || !to.first || !to.rows || !to.columns) return;
+  if (dry_run_ || !to.first || !to.rows || !to.columns) return;
   const MatrixCopy copy{from.matrix.first,
                         to.first.data,
                         to.rows,
@@ -86,33 +83,33 @@ void Queue::copy(const Matrix& to, const Source& from) {
                         from.scale,
                         from.first_step,
                         lane_columns(to, from)};
-  const i64 blocks = min(ceil_div(copy.warps(), kChoreWarps), kMostCopyBlocks);
-  add_chore(Chore::Kind::kCopy, blocks, {{to, true}, {extent_of(from), false}}).copy = copy;
+  const i64 blocks = min(ceil_div(copy.warps(), kAuxWarps), kMostCopyBlocks);
+  add_aux_op(AuxOp::Kind::kCopy, blocks, {{to, true}, {extent_of(from), false}}).copy = copy;
 }
 
 void Queue::zero(void* memory, i64 bytes) {
-  if (rehearsing_ || !bytes) return;
+  if (dry_run_ || !bytes) return;
   const i64 blocks = ceil_div(bytes, Zero::kBlockBytes);
-  add_chore(Chore::Kind::kZero, blocks, {{{memory, bytes}, true}}).zero = {memory, bytes};
+  add_aux_op(AuxOp::Kind::kZero, blocks, {{{memory, bytes}, true}}).zero = {memory, bytes};
 }
 
 void Queue::sum(const Matrix& from, Array to, Array also) {
-  if (rehearsing_ || !(to || also)) return;
+  if (dry_run_ || !(to || also)) return;
   const i64 blocks = ceil_div(from.columns, Sum::kBlockColumns);
   const auto written = [&](Array array) { return Access{dense(array, 1, from.columns), true}; };
-  add_chore(Chore::Kind::kSum, blocks, {{from, false}, written(to), written(also)}).sum = {
+  add_aux_op(AuxOp::Kind::kSum, blocks, {{from, false}, written(to), written(also)}).sum = {
       from.first, {to, also}, from.rows, from.columns, from.stride};
 }
 
 void Queue::check_permutation(const i64* order, i64* scratch, i64 count) {
-  if (rehearsing_) return;
+  if (dry_run_) return;
   const Extent written(scratch, count * sizeof(i64));
-  add_chore(Chore::Kind::kCheck, 1, {{written, true}}).check = {order, scratch, count};
+  add_aux_op(AuxOp::Kind::kCheck, 1, {{written, true}}).check = {order, scratch, count};
 }
 
 void Queue::write_table(i64* to, const std::vector<i64>& table) {
   TablePiece& piece = preparation_.table;
-  for (size_t index = 0; !rehearsing_ && index < table.size(); ++index) {
+  for (size_t index = 0; !dry_run_ && index < table.size(); ++index) {
     if (index == 0 || piece.count == TablePiece::kCapacity ||
         std::abs(table[index] - piece.base) > INT_MAX) {
       admit(piece.count == 0, {{Extent(to + index, (table.size() - index) * sizeof(i64)), true}});
@@ -124,7 +121,7 @@ void Queue::write_table(i64* to, const std::vector<i64>& table) {
 }
 
 void Queue::pack(const Recurrence& recurrence, const Packing& packing, i64 hh_bytes) {
-  if (rehearsing_) return;
+  if (dry_run_) return;
   admit(preparation_.count == 0 || (preparation_.count == 1 && packer_ == &recurrence),
         {{{packing.fragments, recurrence.geometry.fragment_bytes}, true},
          {{packing.hh.data, hh_bytes}, false}});
@@ -132,53 +129,53 @@ void Queue::pack(const Recurrence& recurrence, const Packing& packing, i64 hh_by
   preparation_.packings[preparation_.count++] = packing;
 }
 
-// Warps share a tile's depth until there are enough of them to fill the GPU.
-int Queue::depth_warps(i64 tiles, i64 rounds) const {
+// Split-K grows until there are enough warps to fill the GPU.
+int Queue::split_k(i64 tiles, i64 rounds) const {
   int warps = 1;
-  while (warps < kChoreWarps && 2 * warps <= rounds &&
-         tiles * warps < kChoreWarps * target_.settings.multiprocessors) {
+  while (warps < kAuxWarps && 2 * warps <= rounds &&
+         tiles * warps < kAuxWarps * target_.settings.sm_count) {
     warps *= 2;
   }
   return warps;
 }
 
-bool Queue::goes_to_cublas(i64 rows, i64 columns, i64 depth, Dtype dtype) const {
+bool Queue::goes_to_cublas(i64 rows, i64 columns, i64 size_k, Dtype dtype) const {
   // A warp's instructions, for a round of each dtype and for its tile's start and end.
   const i64 round = size_of(dtype) == 2 ? 480 : size_of(dtype) == 4 ? 260 : 320, fixed = 300;
-  const i64 tiles = ceil_div(rows, Product::kTileRows) * ceil_div(columns, Product::kTileColumns);
-  const i64 rounds = rounds_of(depth, dtype), warps = depth_warps(tiles, rounds);
-  const i64 waves = ceil_div(tiles * warps, kChoreWarps * target_.settings.multiprocessors);
-  const i64 cycles = waves * kChoreWarps / 4 * (ceil_div(rounds, warps) * round + fixed);
-  // Without tensor cores cuBLAS is not much faster, so somewhat larger products stay here too.
+  const i64 tiles =
+      ceil_div(rows, SmallGemm::kTileRows) * ceil_div(columns, SmallGemm::kTileColumns);
+  const i64 rounds = rounds_of(size_k, dtype), warps = split_k(tiles, rounds);
+  const i64 waves = ceil_div(tiles * warps, kAuxWarps * target_.settings.sm_count);
+  const i64 cycles = waves * kAuxWarps / 4 * (ceil_div(rounds, warps) * round + fixed);
+  // Without tensor cores cuBLAS is not much faster, so somewhat larger GEMMs stay here too.
   const Settings& settings = target_.settings;
-  const i64 theirs = rows * columns / settings.multiprocessors * depth / kExactProductsPerCycle;
-  const i64 allowance = is_exact(dtype) ? min(theirs, 2 * settings.own_product_cycles) : 0;
-  return target_.blas && cycles > settings.own_product_cycles + allowance;
+  const i64 theirs = rows * columns / settings.sm_count * size_k / kExactMacsPerCycle;
+  const i64 allowance = is_exact(dtype) ? min(theirs, 2 * settings.own_gemm_cycles) : 0;
+  return target_.blas && cycles > settings.own_gemm_cycles + allowance;
 }
 
-bool Queue::goes_to_cublas(const Multiplication& product) const {
-  return goes_to_cublas(product.c.rows, product.c.columns, product.a.columns,
-                        product.a.first.dtype);
+bool Queue::goes_to_cublas(const Gemm& gemm) const {
+  return goes_to_cublas(gemm.c.rows, gemm.c.columns, gemm.a.columns, gemm.a.first.dtype);
 }
 
-void Queue::add_product(const Multiplication& product) {
-  if (rehearsing_) return;
-  const auto& [c, a, b, add] = product;
-  admit(products_.count < Products::kCapacity, {{c, true}, {a, false}, {b, false}});
-  Product& job = products_.list[products_.count++] = {
+void Queue::add_gemm(const Gemm& gemm) {
+  if (dry_run_) return;
+  const auto& [c, a, b, add] = gemm;
+  admit(gemms_.count < SmallGemms::kCapacity, {{c, true}, {a, false}, {b, false}});
+  SmallGemm& job = gemms_.list[gemms_.count++] = {
       c.first,  a.first.data, b.first.data, c.rows,          c.columns,       a.columns,
       c.stride, a.stride,     b.stride,     a.is_transposed, b.is_transposed, add};
-  job.depth_warps = depth_warps(job.tiles(), rounds_of(job.depth, a.first.dtype));
-  job.blocks = ceil_div(job.tiles() * job.depth_warps, kChoreWarps);
+  job.split_k = split_k(job.tiles(), rounds_of(job.size_k, a.first.dtype));
+  job.blocks = ceil_div(job.tiles() * job.split_k, kAuxWarps);
 }
 
-void Queue::call_cublas(const Multiplication& first, const Multiplication* second) {
-  if (rehearsing_) {
+void Queue::call_cublas(const Gemm& first, const Gemm* second) {
+  if (dry_run_) {
     workspace_bytes_ = max(workspace_bytes_, Blas::workspace_for(first));
     return;
   }
-  for (const Multiplication* product : {&first, second}) {
-    if (product) clear_way({{product->c, true}, {product->a, false}, {product->b, false}});
+  for (const Gemm* gemm : {&first, second}) {
+    if (gemm) clear_way({{gemm->c, true}, {gemm->a, false}, {gemm->b, false}});
   }
   if (!blas_) {
     blas_.emplace(*target_.blas, target_.stream, workspace_, workspace_bytes_,
@@ -187,19 +184,19 @@ void Queue::call_cublas(const Multiplication& first, const Multiplication* secon
   blas_->multiply(first, second);
 }
 
-void Queue::multiply(const Multiplication& product) {
-  if (!product.c.rows || !product.c.columns) return;
-  goes_to_cublas(product) ? call_cublas(product, nullptr) : add_product(product);
+void Queue::multiply(const Gemm& gemm) {
+  if (!gemm.c.rows || !gemm.c.columns) return;
+  goes_to_cublas(gemm) ? call_cublas(gemm, nullptr) : add_gemm(gemm);
 }
 
-void Queue::multiply_input(const Multiplication& product) {
-  is_exact(product.a.first.dtype) ? call_cublas(product, nullptr) : multiply(product);
+void Queue::multiply_input(const Gemm& gemm) {
+  is_exact(gemm.a.first.dtype) ? call_cublas(gemm, nullptr) : multiply(gemm);
 }
 
-void Queue::multiply(const Multiplication& first, const Multiplication& second) {
+void Queue::multiply(const Gemm& first, const Gemm& second) {
   if (!goes_to_cublas(first)) {
-    add_product(first);
-    add_product(second);
+    add_gemm(first);
+    add_gemm(second);
   } else if (first.c.first.data < second.c.first.data) {
     call_cublas(first, &second);
   } else {
@@ -208,7 +205,7 @@ void Queue::multiply(const Multiplication& first, const Multiplication& second) 
 }
 
 void Queue::launch(CUfunction function, const Shape& shape, const void* argument) {
-  if (rehearsing_) return;
+  if (dry_run_) return;
   flush();
   target_.support.device.launch(function, shape, target_.stream, argument);
 }
@@ -217,24 +214,23 @@ void Queue::flush() {
   if (accesses_.empty()) return;
   accesses_.clear();
   const Support& support = target_.support;
-  Chores& chores = preparation_.chores;
-  if (products_.count) {
-    products_.chores = chores;
-    support.device.launch(
-        support.multiply,
-        {blocks_of(products_) + blocks_of(chores), kChoreThreads, kProductSharedBytes},
-        target_.stream, &products_);
-    products_.count = chores.count = 0;
+  AuxOps& aux_ops = preparation_.aux_ops;
+  if (gemms_.count) {
+    gemms_.aux_ops = aux_ops;
+    support.device.launch(support.small_gemm,
+                          {blocks_of(gemms_) + blocks_of(aux_ops), kAuxThreads, kGemmSharedBytes},
+                          target_.stream, &gemms_);
+    gemms_.count = aux_ops.count = 0;
   }
   preparation_.pack_blocks = packer_ ? packer_->geometry.pack_blocks : 0;
-  const i64 blocks = preparation_.count * preparation_.pack_blocks + blocks_of(chores) +
+  const i64 blocks = preparation_.count * preparation_.pack_blocks + blocks_of(aux_ops) +
                      (preparation_.table.count > 0);
   if (blocks) {
     support.device.launch(packer_ ? packer_->prepare : support.prepare,
-                          {blocks, kChoreThreads, kSupportSharedBytes}, target_.stream,
+                          {blocks, kAuxThreads, kSupportSharedBytes}, target_.stream,
                           &preparation_);
   }
-  preparation_.count = chores.count = preparation_.table.count = 0;
+  preparation_.count = aux_ops.count = preparation_.table.count = 0;
   packer_ = nullptr;
 }
 

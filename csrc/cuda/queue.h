@@ -11,11 +11,11 @@ namespace lstm::cuda {
 
 class Queue {
  public:
-  // For a rehearsal, which runs nothing and only notes the workspace that cuBLAS will want.
-  explicit Queue(const Target& target) : target_(target), rehearsing_(true) {}
+  // For a dry run, which runs nothing and only notes the workspace that cuBLAS will want.
+  explicit Queue(const Target& target) : target_(target), dry_run_(true) {}
   Queue(const Target& target, void* workspace, i64 workspace_bytes);
 
-  bool rehearsing() const { return rehearsing_; }
+  bool is_dry_run() const { return dry_run_; }
   i64 workspace_bytes() const { return workspace_bytes_; }
 
   // Columns that `from` lacks become zeros.
@@ -28,16 +28,17 @@ class Queue {
   // A launch takes one layer's packings. `hh_bytes` is for a W_hh that a job may be computing.
   void pack(const Recurrence& recurrence, const Packing& packing, i64 hh_bytes);
 
-  // Whether a product of this shape goes to cuBLAS, or is so small that it joins the other jobs.
-  bool goes_to_cublas(i64 rows, i64 columns, i64 depth, Dtype dtype) const;
-  void multiply(const Multiplication& product);
-  // W_ih x. Only its terms can be large enough for the order of a true float32 sum to show in the
-  // results, so there it is left to cuBLAS, as stock leaves it.
-  void multiply_input(const Multiplication& product);
-  // Two of one shape in one call. Either has the lower address in all three of its matrices.
-  void multiply(const Multiplication& first, const Multiplication& second);
+  // Whether a GEMM of this shape goes to cuBLAS, or is so small that it joins the other jobs.
+  bool goes_to_cublas(i64 rows, i64 columns, i64 size_k, Dtype dtype) const;
+  void multiply(const Gemm& gemm);
+  // Computes W_ih x. Only its terms can be large enough for the order of a true float32 sum to show
+  // in the results, so in true float32 it always goes to cuBLAS, as in torch's layer.
+  void multiply_input(const Gemm& gemm);
+  // Two GEMMs of one shape in one call. One of them must have the lower address in all three
+  // matrices.
+  void multiply(const Gemm& first, const Gemm& second);
 
-  // The kernel may depend on every job before it.
+  // Launches the waiting jobs first, since the kernel may depend on any of them.
   void launch(CUfunction function, const Shape& shape, const void* argument);
   void flush();
 
@@ -49,24 +50,25 @@ class Queue {
 
   // Launches the waiting jobs if any conflicts with these accesses.
   void clear_way(std::initializer_list<Access> accesses);
-  // The same, or if there is no room, for a job that will wait too.
+  // Notes the accesses of a job that will wait, after a flush if they conflict or there is no room.
   void admit(bool has_room, std::initializer_list<Access> accesses);
-  Chore& add_chore(Chore::Kind kind, i64 blocks, std::initializer_list<Access> accesses);
-  void add_product(const Multiplication& product);
-  void call_cublas(const Multiplication& first, const Multiplication* second);
-  bool goes_to_cublas(const Multiplication& product) const;
+  AuxOp& add_aux_op(AuxOp::Kind kind, i64 blocks, std::initializer_list<Access> accesses);
+  void add_gemm(const Gemm& gemm);
+  void call_cublas(const Gemm& first, const Gemm* second);
+  bool goes_to_cublas(const Gemm& gemm) const;
   bool is_exact(Dtype dtype) const { return target_.settings.exact && dtype == Dtype::kFloat32; }
-  int depth_warps(i64 tiles, i64 rounds) const;
+  int split_k(i64 tiles, i64 rounds) const;
 
   const Target& target_;
-  const bool rehearsing_;
+  const bool dry_run_;
   void* workspace_ = nullptr;
   i64 workspace_bytes_ = 0;
   std::optional<Blas> blas_;
 
-  // What waits. The chores are in `preparation_`, and go with the products if there are any.
+  // The waiting jobs. Auxiliary operations are kept in `preparation_`, but share the launch of the
+  // small GEMMs if there are any.
   Preparation preparation_;
-  Products products_;
+  SmallGemms gemms_;
   const Recurrence* packer_ = nullptr;
   std::vector<Access> accesses_;
 };

@@ -3,17 +3,18 @@
 namespace lstm::cuda {
 namespace {
 
-// For memory that is never touched. It is well aligned, and no window's origin can make it null.
+// The address of a dry run's memory, which is never touched. It is well aligned, and so far from
+// zero that no offset makes it null.
 void* const kNowhere = reinterpret_cast<void*>(1ull << 56);
 
 }  // namespace
 
 void Target::run(StackPass pass, const Stack& stack, const Allocator& allocator) const {
-  Session rehearsal(*this);
-  pass(stack, rehearsal);
-  const i64 workspace_bytes = round_up(rehearsal.queue.workspace_bytes(), Arena::kGrain);
-  const i64 bytes = workspace_bytes + rehearsal.arena.peak();
-  // With a grain to spare, for an allocator that aligns less.
+  Session dry_run(*this);
+  pass(stack, dry_run);
+  const i64 workspace_bytes = round_up(dry_run.queue.workspace_bytes(), Arena::kGrain);
+  const i64 bytes = workspace_bytes + dry_run.arena.peak();
+  // With one grain to spare, in case the allocator aligns less.
   const Buffer memory = bytes ? allocator((bytes + Arena::kGrain) / 8, Dtype::kFloat64) : Buffer{};
   char* const first =
       reinterpret_cast<char*>(round_up(address_of(memory.array.data), Arena::kGrain));
@@ -38,17 +39,17 @@ const i64* Session::share(const std::vector<i64>& table) {
   return static_cast<i64*>(table_.array.data);
 }
 
-// As whole lines and one short one, since only whole ones are sure to move in vectors.
+// Copies a flat array as full rows and one short one, since only full rows are sure to vectorise.
 void Session::copy(const MaskedCopy& job) {
-  constexpr i64 kLine = 1024;
-  const auto copy_lines = [&](i64 first, i64 lines, i64 columns) {
-    Source source(dense(job.from + first, lines, columns));
+  constexpr i64 kRow = 1024;
+  const auto copy_rows = [&](i64 first, i64 rows, i64 columns) {
+    Source source(dense(job.from + first, rows, columns));
     source.mask = job.keep ? job.keep + first : nullptr;
     source.scale = job.scale;
-    queue.copy(dense(job.to + first, lines, columns), source);
+    queue.copy(dense(job.to + first, rows, columns), source);
   };
-  copy_lines(0, job.count / kLine, kLine);
-  copy_lines(job.count / kLine * kLine, 1, job.count % kLine);
+  copy_rows(0, job.count / kRow, kRow);
+  copy_rows(job.count / kRow * kRow, 1, job.count % kRow);
 }
 
 const Session::Kept& Session::find(WeightStore& store, const WeightStore::Key& key) {

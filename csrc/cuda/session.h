@@ -1,4 +1,4 @@
-// A GPU as a backend, for one pass. Target::run goes through the pass twice: a rehearsal runs
+// A GPU as a backend, for one pass. Target::run goes through the pass twice: a dry run runs
 // nothing and adds up the scratch, which the real one then gets in one allocation.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace lstm::cuda {
 
 class Session final : public Backend {
  public:
-  // The rehearsal.
+  // For the dry run.
   explicit Session(const Target& target);
   Session(const Target& target, const Allocator& allocator, void* scratch, void* workspace,
           i64 workspace_bytes);
@@ -20,8 +20,8 @@ class Session final : public Backend {
   Buffer allocate(i64 elements, Dtype dtype) override { return arena.hold(elements, dtype); }
   const i64* share(const std::vector<i64>& table) override;
   void copy(const MaskedCopy& job) override;
-  void forward(const Layer& layer, int depth) override;
-  void backward(const Layer& layer, int depth) override;
+  void forward(const Layer& layer, int layer_index) override;
+  void backward(const Layer& layer, int layer_index) override;
 
   // Memory that `fill` derives from a layer's weights. A frozen layer's is filled only once.
   template <class Fill>
@@ -30,15 +30,15 @@ class Session final : public Backend {
     const Kept* const kept =
         layer.store && !target.settings.trial ? &find(*layer.store, key) : nullptr;
     if (kept && kept->ready.load(std::memory_order_acquire)) return kept->buffer.array;
-    // What a graph will compute later is not there yet for others to read.
+    // Under capture, `fill` runs only when the graph is replayed, so other calls must not read it.
     if (!kept || target.support.device.is_capturing(target.stream)) {
       const Array array = arena.take(elements, dtype);
       fill(array);
       return array;
     }
-    const Buffer buffer = queue.rehearsing() ? placeholder(dtype) : (*allocator_)(elements, dtype);
+    const Buffer buffer = queue.is_dry_run() ? placeholder(dtype) : (*allocator_)(elements, dtype);
     fill(buffer.array);
-    return queue.rehearsing() ? buffer.array : publish(*kept, buffer);
+    return queue.is_dry_run() ? buffer.array : publish(*kept, buffer);
   }
 
   const Target& target;

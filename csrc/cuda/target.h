@@ -10,8 +10,8 @@ namespace lstm::cuda {
 // Mirrors Settings in lstm_ext/backends/cuda/device.py.
 struct Settings {
   bool exact;
-  int multiprocessors;
-  i64 chunk_bytes, call_bytes, own_product_cycles;
+  int sm_count;
+  i64 chunk_bytes, call_bytes, own_gemm_cycles;
   bool trial;
 };
 

@@ -1,7 +1,6 @@
 """python -m lstm_ext --check: every kernel family of this machine against the reference."""
 
 import platform
-import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from lstm_ext.backends.cuda import backend, compiler, planner
 from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
 from lstm_ext.check import accuracy, trial
 from lstm_ext.check.trial import Case
+from lstm_ext.core import system
 from lstm_ext.core.version import __version__
 
 # Each family gets the shape on which it comes nearest to being chosen.
@@ -47,8 +46,7 @@ def machine(device: str) -> str:
     if device == "cuda":
         hardware = f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"
     else:
-        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        hardware = f"{names[0] if names else platform.machine()} ({cpu.instruction_set})"
+        hardware = f"{system.processor_name()} ({cpu.instruction_set})"
     return f"{hardware}, torch {torch.__version__}"
 
 

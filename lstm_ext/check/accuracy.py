@@ -1,6 +1,6 @@
 """The accuracy rule: against float64, at most twice a yardstick's error plus two ulps.
 
-The yardstick is the reference in float32, with the operands of its products rounded as the mode
+The yardstick is the reference in float32, with the operands of its GEMMs rounded as the mode
 allows and its results rounded to the dtype. Errors are pooled over runs, and taken by norm and
 for the worst batch row.
 """
@@ -48,7 +48,7 @@ class RoundedLinear(torch.autograd.Function):
 
 
 def yardstick(sample: Any, device: str) -> Results:
-    """`sample` has a `case` with a mode, and a `reference` that takes a dtype and a product."""
+    """`sample` has a `case` with a mode, and a `reference` that takes a dtype and a GEMM."""
     mode = sample.case.mode
     results = sample.reference(device, torch.float32, lambda x, w: RoundedLinear.apply(x, w, mode))
     return {name: tensor.to(MODES[mode]) for name, tensor in results.items()}

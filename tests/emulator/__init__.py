@@ -85,9 +85,11 @@ def install(monkeypatch, gpu, edit=None):
     """Send CPU tensors to an emulated GPU. `edit` is a file name, an old text and a new text."""
     library = runtime()
     clusters = (ctypes.c_int * len(gpu.clusters))(*gpu.clusters)
-    library.emulate_gpu(gpu.arch, gpu.multiprocessors, gpu.shared_bytes, clusters, len(clusters))
+    library.emulate_gpu(gpu.arch, gpu.sm_count, gpu.shared_bytes, clusters, len(clusters))
     library.seed_emulator(0)
-    twins = {f"cuda/kernels/{twin.name}": twin.read_text() for twin in HERE.glob("*.cuh")}
+    twins = {
+        f"cuda/kernels/primitives/{twin.name}": twin.read_text() for twin in HERE.glob("*.cuh")
+    }
     files = compiler.sources() | own_files() | twins
     if edit:
         name, old, new = edit

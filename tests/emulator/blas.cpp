@@ -16,7 +16,7 @@ struct Handle {
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
 };
-long long products, unaligned_products;
+long long gemms, unaligned_gemms;
 
 int size_of(int type) { return type == kDouble ? 8 : type == kFloat ? 4 : 2; }
 
@@ -41,10 +41,10 @@ void put(void* data, int type, int64_t index, double value) {
 
 extern "C" {
 
-long long count_products() { return products; }
+long long count_gemms() { return gemms; }
 
 // Those that real cuBLAS would give to its slow kernels.
-long long count_unaligned_products() { return unaligned_products; }
+long long count_unaligned_gemms() { return unaligned_gemms; }
 
 int cublasCreate_v2(Handle** handle) { return *handle = new Handle, 0; }
 int cublasSetMathMode(Handle*, int) { return 0; }
@@ -66,19 +66,17 @@ int cublasGemmEx_64(Handle* handle, int transpose_a, int transpose_b, int64_t m,
     return kInvalidValue;
   if (!handle->workspace) return kInvalidValue;
   std::fill_n(static_cast<char*>(handle->workspace), handle->workspace_bytes, -1);
-  ++products;
+  ++gemms;
   const auto bits = [](const void* data, int64_t stride, int type) {
     return reinterpret_cast<uintptr_t>(data) | stride * size_of(type);
   };
-  unaligned_products +=
-      (bits(a, lda, a_type) | bits(b, ldb, b_type) | bits(c, ldc, c_type)) % 16 > 0;
+  unaligned_gemms += (bits(a, lda, a_type) | bits(b, ldb, b_type) | bits(c, ldc, c_type)) % 16 > 0;
   const bool tf32 = compute == kComputeTf32;
-  const auto gather = [&](const void* data, int64_t count, int64_t stride,
-                          bool depth_is_contiguous) {
+  const auto gather = [&](const void* data, int64_t count, int64_t stride, bool k_is_contiguous) {
     std::vector<double> values(count * k);
     for (int64_t i = 0; i < count * k; ++i) {
       const double value =
-          get(data, a_type, depth_is_contiguous ? i / k * stride + i % k : i % k * stride + i / k);
+          get(data, a_type, k_is_contiguous ? i / k * stride + i % k : i % k * stride + i / k);
       values[i] = tf32 ? to_tf32(value) : value;
     }
     return values;
@@ -105,7 +103,7 @@ int cublasGemmStridedBatchedEx_64(Handle* handle, int transpose_a, int transpose
                                   char* c, int c_type, int64_t ldc, long long next_c, int64_t count,
                                   int compute, int algorithm) {
   if (next_a < 0 || next_b < 0 || next_c < ldc * (n - 1) + m) return kInvalidValue;
-  products -= count - 1;
+  gemms -= count - 1;
   for (int64_t i = 0; i < count; ++i) {
     const int status = cublasGemmEx_64(
         handle, transpose_a, transpose_b, m, n, k, alpha, a + i * next_a * size_of(a_type), a_type,

@@ -23,7 +23,7 @@ std::map<int, int> attributes;
 std::vector<int> cluster_capacities;
 const char* last_fault;
 long long launches, waits;
-int partition;  // the multiprocessors of the current green context, if there is one
+int partition;  // the SMs of the current green context, if there is one
 bool capturing;
 const auto kPrimary = reinterpret_cast<CUcontext>(8), kGreen = reinterpret_cast<CUcontext>(16);
 thread_local std::vector<CUcontext> contexts;
@@ -42,18 +42,18 @@ unsigned cluster_size(const CUlaunchConfig& config) {
 
 extern "C" {
 
-void emulate_gpu(int arch, int multiprocessors, int shared_bytes, const int* clusters, int sizes) {
+void emulate_gpu(int arch, int sm_count, int shared_bytes, const int* clusters, int sizes) {
   attributes = {{CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, arch / 10},
                 {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, arch % 10},
-                {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, multiprocessors},
+                {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, sm_count},
                 {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes},
                 {CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, 1}};
-  cluster_capacities = {0, multiprocessors};
+  cluster_capacities = {0, sm_count};
   partition = capturing = false;
   cluster_capacities.insert(cluster_capacities.end(), clusters, clusters + sizes);
 }
 
-void emulate_green_context(int multiprocessors) { partition = multiprocessors; }
+void emulate_green_context(int sm_count) { partition = sm_count; }
 // Launches still run at once, but waiting for them fails.
 void emulate_capture(bool under_way) { capturing = under_way; }
 
@@ -131,7 +131,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                           void**) {
   const bool cooperative = config->numAttrs && config->attrs->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
   const unsigned blocks = config->gridDimX, cluster = cluster_size(*config);
-  const int multiprocessors =
+  const int sm_count =
       partition ? partition : attributes.at(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   if (contexts.empty()) return fail("invalid device context");
   if (partition && int(cluster) > std::min(partition, 8)) return fail("invalid cluster size");
@@ -142,8 +142,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       int(config->sharedMemBytes) > function->most_shared) {
     return fail("invalid launch configuration");
   }
-  if (cooperative && int(blocks) > multiprocessors)
-    return fail("too many blocks in cooperative launch");
+  if (cooperative && int(blocks) > sm_count) return fail("too many blocks in cooperative launch");
   ++launches;
   return fail(emulator::launch(function->entry, arguments[0], blocks,
                                cooperative ? blocks : cluster, config->blockDimX,

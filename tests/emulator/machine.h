@@ -40,8 +40,8 @@ struct HeldStore {
   char value[16];
 };
 
-struct PendingProduct {
-  GroupProduct product;
+struct PendingGemm {
+  GroupGemm gemm;
   int group;
   size_t digest;  // of its operands in shared memory, when it began
 };
@@ -88,7 +88,7 @@ struct Fibre {
   jmp_buf context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   std::vector<HeldStore> held;
-  std::vector<PendingProduct> products;
+  std::vector<PendingGemm> gemms;
   int committed_groups;
   bool fenced;
 };

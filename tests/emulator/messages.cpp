@@ -119,7 +119,7 @@ void store_for_release(void* to, const void* value, int bytes) {
   std::memcpy(current->held.emplace_back(HeldStore{to, bytes}).value, value, bytes);
 }
 
-void count_in(u32* count) {
+void red_release_add(u32* count) {
   for (std::vector<HeldStore>* held : {&current->warp->held, &current->held}) {
     for (const HeldStore& store : *held) std::memcpy(store.to, store.value, store.bytes);
     held->clear();

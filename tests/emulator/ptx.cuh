@@ -1,17 +1,18 @@
-// Stands in for csrc/cuda/kernels/ptx.cuh when the host compiler builds the kernels.
+// Stands in for csrc/cuda/kernels/primitives/ptx.cuh when the host compiler builds the kernels.
 #pragma once
 
-#include "cuda/kernels/words.cuh"
+#include "cuda/kernels/primitives/words.cuh"
 #include "numbers.h"
 #include "scheduler.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
-#define KERNEL(name, threads, Argument, argument)                                              \
+#define DEFINE_KERNEL(name, threads, Argument, argument)                                       \
   static_assert(sizeof(Argument) <= 4096);                                                     \
   void name##_body(const Argument& argument);                                                  \
   EXPORT const int name##_threads = threads;                                                   \
   EXPORT void name(const void* erased) { name##_body(*static_cast<const Argument*>(erased)); } \
   void name##_body(const Argument& argument)
+#define KERNEL(...) DEFINE_KERNEL(__VA_ARGS__)  // which expands a name that is a macro
 #define SHARING_KERNEL(name, threads, blocks, ...) KERNEL(name, threads, __VA_ARGS__)
 #define NO_UNROLL
 #define UNROLL_BY_4

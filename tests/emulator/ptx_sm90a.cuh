@@ -1,11 +1,11 @@
-// Stands in for csrc/cuda/kernels/ptx_sm90a.cuh when the host compiler builds the kernels.
+// Replaces csrc/cuda/kernels/primitives/ptx_sm90a.cuh when the host compiler builds the kernels.
 #pragma once
 
-#include "cuda/kernels/ptx.cuh"
+#include "cuda/kernels/primitives/ptx.cuh"
 
 namespace lstm::cuda {
 
-using emulator::bulk_copy, emulator::count_in, emulator::wgmma_commit, emulator::wgmma_fence;
+using emulator::bulk_copy, emulator::red_release_add, emulator::wgmma_commit, emulator::wgmma_fence;
 
 inline void local_barrier_init(u64* barrier, int arrivals) { barrier_init(barrier, arrivals); }
 inline void local_barrier_arrive(u64* barrier) { barrier_expect(barrier, 0); }
@@ -17,7 +17,7 @@ void store_for_release(T* to, const T& value) {
   static_assert(sizeof(T) <= 16);
   emulator::store_for_release(&to[0], &value, sizeof(T));
 }
-inline u32 read_count(const u32* count) { return *count; }
+inline u32 load_acquire(const u32* count) { return *count; }
 
 template <bool Bfloat>
 constexpr auto kWgmmaOperand = Bfloat ? emulator::Operand::kBfloat : emulator::Operand::kHalf;

@@ -122,7 +122,7 @@ void start_blocks(long long first, long long total, int count, int threads, int 
     fibre.finished = false;
     fibre.watched = nullptr;
     fibre.held.clear();
-    fibre.products.clear();
+    fibre.gemms.clear();
     fibre.committed_groups = 0;
     fibre.fenced = false;
   }

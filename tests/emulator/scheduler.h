@@ -39,14 +39,14 @@ void barrier_wait(u64* barrier, int parity);
 void store_remote(int rank, void* to, u64* barrier, const u32* words);
 void bulk_copy(void* to, const void* from, int bytes, u64* barrier);
 void store_for_release(void* to, const void* value, int bytes);
-void count_in(u32* count);
+void red_release_add(u32* count);
 
 // tensor_cores.cpp
 
 enum class Operand { kHalf, kBfloat, kTf32 };
 
 // One thread's side of a wgmma.
-struct GroupProduct {
+struct GroupGemm {
   Operand operand;
   bool add;
   int tiles;
@@ -57,7 +57,7 @@ struct GroupProduct {
 
 void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1);
 void mma_double(double* d, double a, double b);
-void wgmma(const GroupProduct& product);
+void wgmma(const GroupGemm& gemm);
 void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(int pending);

@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kCoreBytes = 128;  // a core matrix: 8 rows of 8 values
 
-// One warp's 16 x 16 by 16 x 8 product, with the depth first in both.
-struct TileProduct {
+// One warp's 16 x 16 by 16 x 8 GEMM, with K first in both.
+struct TileGemm {
   Operand operand;
   double left[16][16], right[16][8];
 
@@ -46,7 +46,7 @@ struct TileProduct {
   }
 };
 
-// Core matrix `group` along the rows and `half` along the depth, of an operand without swizzling.
+// Core matrix `group` along the rows and `half` along K, of an operand without swizzling.
 const char* core_of(u64 descriptor, int group, int half) {
   const auto field = [&](int shift) { return (descriptor >> shift & 0x3fff) * 16; };
   const size_t offset = field(0) + half * field(16) + group * field(32);
@@ -57,35 +57,34 @@ const char* core_of(u64 descriptor, int group, int half) {
 
 int first_group() { return current->place.thread / 32 % 4 * 2; }
 
-size_t digest_of(const GroupProduct& product) {
+size_t digest_of(const GroupGemm& gemm) {
   size_t digest = 0;
   const auto add = [&](u64 descriptor, int first, int groups) {
     for (int i = 0; i < 2 * groups; ++i)
       digest =
           digest * 31 + emulator::digest_of(core_of(descriptor, first + i / 2, i % 2), kCoreBytes);
   };
-  add(product.b_descriptor, 0, product.tiles);
-  if (!product.a) add(product.a_descriptor, first_group(), 2);
+  add(gemm.b_descriptor, 0, gemm.tiles);
+  if (!gemm.a) add(gemm.a_descriptor, first_group(), 2);
   return digest;
 }
 
 void complete(size_t index) {
   Fibre** const lanes = current->warp->lanes;
-  const auto& [product, group, digest] = lanes[0]->products[index];
-  if (digest_of(product) != digest) fail("an operand of wgmma changed under it");
-  TileProduct tile;
-  tile.operand = product.operand;
-  for (int lane = 0; product.a && lane < 32; ++lane)
-    tile.put_fragment(lane, lanes[lane]->products.at(index).product.a);
-  for (int i = 0; !product.a && i < 4; ++i) {
+  const auto& [gemm, group, digest] = lanes[0]->gemms[index];
+  if (digest_of(gemm) != digest) fail("an operand of wgmma changed under it");
+  TileGemm tile;
+  tile.operand = gemm.operand;
+  for (int lane = 0; gemm.a && lane < 32; ++lane)
+    tile.put_fragment(lane, lanes[lane]->gemms.at(index).gemm.a);
+  for (int i = 0; !gemm.a && i < 4; ++i) {
     tile.put_core(tile.left, i % 2 * 8, i / 2 * 8,
-                  core_of(product.a_descriptor, first_group() + i / 2, i % 2));
+                  core_of(gemm.a_descriptor, first_group() + i / 2, i % 2));
   }
-  for (int n = 0; n < product.tiles; ++n) {
+  for (int n = 0; n < gemm.tiles; ++n) {
     for (int half = 0; half < 2; ++half)
-      tile.put_core(tile.right, half * 8, 0, core_of(product.b_descriptor, n, half));
-    tile.finish(product.add,
-                [&](int lane) { return lanes[lane]->products[index].product.d + 4 * n; });
+      tile.put_core(tile.right, half * 8, 0, core_of(gemm.b_descriptor, n, half));
+    tile.finish(gemm.add, [&](int lane) { return lanes[lane]->gemms[index].gemm.d + 4 * n; });
   }
 }
 
@@ -98,7 +97,7 @@ void mma(Operand operand, float* d, const u32* a, u32 b0, u32 b1) {
   current->b[1] = b1;
   if (!arrive(current->warp->barrier)) return;
   Fibre** const lanes = current->warp->lanes;
-  TileProduct tile;
+  TileGemm tile;
   tile.operand = operand;
   for (int lane = 0; lane < 32; ++lane) {
     tile.put_fragment(lane, lanes[lane]->a);
@@ -126,11 +125,10 @@ void mma_double(double* d, double a, double b) {
 void wgmma_fence() { current->fenced = true; }
 void wgmma_commit() { ++current->committed_groups; }
 
-void wgmma(const GroupProduct& product) {
+void wgmma(const GroupGemm& gemm) {
   if (!current->fenced) fail("wgmma without a fence");
   const bool first_lane = current->place.thread % 32 == 0;
-  current->products.push_back(
-      {product, current->committed_groups, first_lane ? digest_of(product) : 0});
+  current->gemms.push_back({gemm, current->committed_groups, first_lane ? digest_of(gemm) : 0});
 }
 
 void wgmma_wait(int pending) {
@@ -138,11 +136,11 @@ void wgmma_wait(int pending) {
   if (arrive(current->warp->barrier)) {
     yield();
     size_t done = 0;
-    for (const PendingProduct& product : current->products) {
-      if (product.group < current->committed_groups - pending) complete(done++);
+    for (const PendingGemm& gemm : current->gemms) {
+      if (gemm.group < current->committed_groups - pending) complete(done++);
     }
     for (Fibre* lane : current->warp->lanes)
-      lane->products.erase(lane->products.begin(), lane->products.begin() + done);
+      lane->gemms.erase(lane->gemms.begin(), lane->gemms.begin() + done);
   }
   arrive(current->warp->barrier);
 }

@@ -1,20 +1,21 @@
 """Runs a pass on the CUDA kernels."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lstm_ext import _native
+from lstm_ext.backends.cuda import autotuning, planner
 from lstm_ext.backends.cuda import cache as disk_cache
-from lstm_ext.backends.cuda import planner, tuning
 from lstm_ext.backends.cuda.device import Device, Settings
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
-from lstm_ext.core import torch_private
+from lstm_ext.core import system, torch_private
 from lstm_ext.core.call import Call
 from lstm_ext.core.config import (
     Config,
@@ -27,11 +28,11 @@ from lstm_ext.core.config import (
 CHUNK_BYTES = 32 << 20
 # The memory traffic that takes as long as one more call to cuBLAS.
 CALL_BYTES = 16 << 20
-# A product that a kernel of ours does in this many cycles is not worth a call to cuBLAS.
-OWN_PRODUCT_CYCLES = 12_000
+# A GEMM that a kernel of ours does in this many cycles is not worth a call to cuBLAS.
+OWN_GEMM_CYCLES = 12_000
 _MOST_TARGETS = 4096
 
-Kernels = dict[Problem, _native.Recurrence]  # the first layer's, then any other for later layers
+Kernels = dict[Problem, "_native.Recurrence"]  # the first layer's, then any for later layers
 
 
 @torch_private.constant_under_dynamo
@@ -44,26 +45,24 @@ _capability = cache(torch.cuda.get_device_capability)
 
 @cache
 def open_device(index: int) -> Device:
-    # Through torch's own library, to be sure of the cuBLAS that goes with its CUDA.
-    blas = Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"
     stream = partial(torch_private.raw_stream, index)
-    return Device(index, "libcuda.so.1", str(blas), disk_cache.cubin, stream)
+    return Device(index, *system.cuda_libraries(), disk_cache.cubin, stream)
 
 
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
     device = open_device(call.device.index)
     stream = device.current_stream()
-    multiprocessors = device.native.enter(stream)
-    if not multiprocessors:  # another GPU is current
+    sm_count = device.native.enter(stream)
+    if not sm_count:  # another GPU is current
         with torch.cuda.device(call.device):
             return run(call, backward, native, *arguments)
-    key = call, backward, _is_exact(call), stream, multiprocessors, tuning.is_wanted()
+    key = call, backward, _is_exact(call), stream, sm_count, autotuning.is_wanted()
     target = device.targets.get(key)
     if target is None:
         layers = problems_of(call, backward)
         gpu = device.gpu(layers[0].dtype)
         kernels = {problem: device.recurrence(problem, call.batch, gpu) for problem in layers}
-        is_final = not key[-1] or _tune(device, call, kernels, lambda t: native(t, *arguments))
+        is_final = not key[-1] or _autotune(device, call, kernels, lambda t: native(t, *arguments))
         target = _make_target(device, kernels)
         if len(device.targets) >= _MOST_TARGETS:
             device.targets.clear()
@@ -72,44 +71,42 @@ def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any)
     return native(target, *arguments)
 
 
-def _tune(
+def _autotune(
     device: Device, call: Call, kernels: Kernels, run_on: Callable[[_native.CudaTarget], Any]
 ) -> bool:
     """Put the measured choices in `kernels`. Return false if a graph's capture prevented one."""
     for problem in kernels:
         shape = _shape_of(call, problem, gpu := device.gpu(problem.dtype))
         if shape not in device.measured:
-            if (best := tuning.remembered(shape)) is None:
+            if (best := autotuning.remembered(shape)) is None:
                 if torch.cuda.is_current_stream_capturing():
                     return False
                 attempts: dict[Plan, Callable[[], object]] = {
                     plan: partial(run_on, _make_target(device, {**kernels, problem: rival}, True))
-                    for plan, rival in device.load_all(tuning.leading_plans(shape), gpu).items()
+                    for plan, rival in device.load_all(autotuning.leading_plans(shape), gpu).items()
                 }
-                best = tuning.measure(shape, attempts)
+                best = autotuning.measure(shape, attempts)
             device.measured[shape] = device.load(best, gpu)
         kernels[problem] = device.measured[shape]
     return True
 
 
-def _shape_of(call: Call, problem: Problem, gpu: Gpu) -> tuning.Shape:
-    return tuning.Shape(problem, call.batch, call.steps.bit_length(), gpu)
+def _shape_of(call: Call, problem: Problem, gpu: Gpu) -> autotuning.Shape:
+    return autotuning.Shape(problem, call.batch, call.steps.bit_length(), gpu)
 
 
 def _make_target(device: Device, kernels: Kernels, trial: bool = False) -> _native.CudaTarget:
-    """For the current stream."""
+    """A target for the current stream."""
     first, later = (list(kernels)[index] for index in (0, -1))
-    old = device.arch < 80  # which has neither TF32 nor products of bfloat16
-    multiprocessors = device.gpu(first.dtype).multiprocessors
+    old = device.arch < 80  # which has neither TF32 nor GEMMs of bfloat16
+    sm_count = device.gpu(first.dtype).sm_count
     return _native.CudaTarget(
         device.support(first.dtype),
         None if old and first.dtype == "bfloat16" else device.blas,
         kernels[first],
         kernels[later],
         device.current_stream(),
-        Settings(
-            first.exact or old, multiprocessors, CHUNK_BYTES, CALL_BYTES, OWN_PRODUCT_CYCLES, trial
-        ),
+        Settings(first.exact or old, sm_count, CHUNK_BYTES, CALL_BYTES, OWN_GEMM_CYCLES, trial),
     )
 
 
@@ -170,10 +167,10 @@ def problems(
             dropout=config.recurrent_dropout > 0,
             peephole=config.peephole,
             forget_gate=config.forget_gate,
-            gru=config.is_gru,
+            kind=config.kind,
             layer_norm=config.layer_norm,
             states=states,
-            fills_fed=backward and not config.save_memory and not config.proj_size,
+            fills_h_prev=backward and not config.save_memory and not config.proj_size,
         )
         for layer in range(min(2, config.num_layers))
     ]
@@ -191,6 +188,10 @@ def describe(call: Call) -> list[str]:
             title = (
                 f"{'backward' if backward else 'forward'}, {'later layers' if layer else 'layer 0'}"
             )
-            timed = tuning.remembered(_shape_of(call, problem, gpu)) if tuning.is_wanted() else None
+            timed = (
+                autotuning.remembered(_shape_of(call, problem, gpu))
+                if autotuning.is_wanted()
+                else None
+            )
             lines.append(f"{title}: {planner.describe_choice(problem, call.batch, gpu, timed)}")
     return lines

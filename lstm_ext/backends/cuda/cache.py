@@ -2,15 +2,16 @@
 
 import hashlib
 import os
-import stat
 import tempfile
 import warnings
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 
 from lstm_ext.backends.cuda import compiler
 from lstm_ext.backends.cuda.kernel import Kernel
+from lstm_ext.core import system
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -25,8 +26,16 @@ def path_of(kernel: Kernel, arch: int) -> Path:
 
 def path_for(key: object, suffix: str) -> Path:
     """No entry outlives the kernels' sources or the compiler."""
-    text = repr((compiler.sources(), compiler.version(), key))
-    return directory() / f"{hashlib.sha256(text.encode()).hexdigest()}.{suffix}"
+    return directory() / f"{_hash((_toolchain(), key))}.{suffix}"
+
+
+@cache
+def _toolchain() -> str:
+    return _hash((compiler.sources(), compiler.version()))
+
+
+def _hash(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
 def cubin(kernel: Kernel, arch: int) -> bytes:
@@ -42,6 +51,8 @@ def store(path: Path, content: bytes) -> None:
     try:
         _write(path, content)
     except OSError as error:
+        if read(path) == content:  # Windows cannot replace a file that another process is reading
+            return
         warnings.warn(
             f"lstm_ext cannot keep compiled kernels in {path.parent} ({error.strerror}), so each "
             "process will compile them again. Set LSTM_EXT_CACHE to a directory of your own.",
@@ -52,11 +63,10 @@ def store(path: Path, content: bytes) -> None:
 def read(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
-            status, content = os.fstat(file.fileno()), file.read()
+            if system.others_may_write(file):  # an entry is code that will run
+                return None
+            content = file.read()
     except OSError:
-        return None
-    # An entry is code that will run, so only this user or root may have been able to write it.
-    if status.st_uid not in (os.getuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return None
     digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     return code if digest == _digest(path, code) else None
@@ -71,5 +81,5 @@ def _write(path: Path, code: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         partial = Path(scratch, path.name)
         partial.write_bytes(_digest(path, code) + code)
-        partial.chmod(0o644)  # the directory decides who may read
+        system.let_others_only_read(partial)  # the directory decides who may read
         partial.replace(path)

@@ -1,6 +1,9 @@
 """Compiles a kernel with NVRTC. It needs no GPU and no CUDA toolkit."""
 
 import ctypes
+import logging
+import threading
+import time
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +14,8 @@ from lstm_ext import _native
 from lstm_ext.backends.cuda.kernel import Kernel
 
 sources = cache(_native.kernel_sources)
+_loading = threading.Lock()
+_logger = logging.getLogger("lstm_ext")
 
 
 class Compiled(NamedTuple):
@@ -18,8 +23,14 @@ class Compiled(NamedTuple):
     log: str  # with the assembler's report of registers and spills
 
 
-@cache
 def _nvrtc() -> ctypes.CDLL:
+    # NVRTC's built-ins are loaded after it. A thread that found it in between could not compile.
+    with _loading:
+        return _load_nvrtc()
+
+
+@cache
+def _load_nvrtc() -> ctypes.CDLL:
     """The one that torch has loaded, or else one from pip, conda or the system."""
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
@@ -77,7 +88,7 @@ def options(kernel: Kernel, arch: int) -> list[str]:
 
 def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
     flags, files, program = options(kernel, arch), sources(), ctypes.c_void_p()
-    text = files[kernel.source].encode()
+    text, start = files[kernel.source].encode(), time.perf_counter()
     headers = len(files), _strings(list(files.values())), _strings(list(files))
     _call("nvrtcCreateProgram", ctypes.byref(program), text, b"kernel.cu", *headers)
     try:
@@ -88,6 +99,8 @@ def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
                 f"NVRTC could not compile {kernel.source} with {' '.join(flags)}. "
                 f"Please report this; lstm_ext.unfuse(model) goes back to nn.LSTM meanwhile.\n{log}"
             )
+        seconds = time.perf_counter() - start
+        _logger.info("compiled %s for sm_%d in %.1f s", kernel.name, arch, seconds)
         return Compiled(_read(program, "CUBIN"), log)
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from lstm_ext.backends.cuda.plan import Gpu, Problem, ceil_div
 
 CYCLES_PER_MICROSECOND = 1980
-L2_LOAD_LATENCY, L2_BYTES_PER_CYCLE = 700, 28  # for one multiprocessor
+L2_LOAD_LATENCY, L2_BYTES_PER_CYCLE = 700, 28  # for one SM
 
 
 class Rates(NamedTuple):
     mma_cycles: int  # between two m16n8k16 instructions of one scheduler
-    cublas_macs: int  # 16-bit, for each multiprocessor and cycle
-    dram_bytes: int  # likewise
+    cublas_macs: int  # 16-bit, for each SM and cycle
+    dram_bytes: int  # for each SM and cycle
     float64_macs: int
 
 
@@ -27,14 +27,14 @@ class StepCost:
     """A Cost made of terms in cycles."""
 
     directions: int
-    team_rows: int
-    teams_at_once: int
-    wave: float  # for teams that run together
+    group_rows: int
+    groups_at_once: int
+    wave: float  # for CTA groups that run together
     per_row: float  # on resources that the whole GPU shares
     extra_per_row: float  # for work outside the kernel
 
     def __call__(self, batch: int) -> float:
-        waves = ceil_div(self.directions * ceil_div(batch, self.team_rows), self.teams_at_once)
+        waves = ceil_div(self.directions * ceil_div(batch, self.group_rows), self.groups_at_once)
         rows = batch * self.directions
         kernel = max(waves * self.wave, rows * self.per_row)
         # The small term breaks ties in favour of the shorter chain.
@@ -43,27 +43,25 @@ class StepCost:
 
 
 def gate_cycles(problem: Problem, gpu: Gpu) -> float:
-    """To move one row's gates to or from memory."""
-    return (
-        4 * problem.hidden * problem.element_bytes / (rates(gpu).dram_bytes * gpu.multiprocessors)
-    )
+    """The cycles that one row's gates take to or from memory."""
+    return 4 * problem.hidden * problem.element_bytes / (rates(gpu).dram_bytes * gpu.sm_count)
 
 
 def traffic_cycles(problem: Problem, gpu: Gpu, fuses_input: bool) -> float:
-    """One row's traffic in a recurrence kernel. A product that crosses memory adds to it."""
+    """One row's memory traffic in a recurrence kernel. An unfused input GEMM adds to it."""
     return gate_cycles(problem, gpu) * (2.5 if problem.backward else 0.8 + (not fuses_input))
 
 
-def product_cycles(problem: Problem, gpu: Gpu, depth: int) -> float:
-    """One row's product with 4H columns, in cuBLAS."""
+def gemm_cycles(problem: Problem, gpu: Gpu, size_k: int) -> float:
+    """The cycles of one row's GEMM with 4H columns, in cuBLAS."""
     macs = rates(gpu).cublas_macs * 2 / problem.element_bytes
     if problem.exact or problem.dtype == "float64":
         macs = 100 if problem.exact else rates(gpu).float64_macs
-    return 4 * problem.hidden * depth / (macs * gpu.multiprocessors)
+    return 4 * problem.hidden * size_k / (macs * gpu.sm_count)
 
 
-def input_product_cycles(problem: Problem, gpu: Gpu, fuses_input: bool) -> float:
-    """One row's share of the product that a forward kernel leaves to cuBLAS."""
+def input_gemm_cycles(problem: Problem, gpu: Gpu, fuses_input: bool) -> float:
+    """One row's share of the GEMM that a forward kernel leaves to cuBLAS."""
     if problem.backward or fuses_input:
         return 0
-    return max(gate_cycles(problem, gpu), product_cycles(problem, gpu, problem.input))
+    return max(gate_cycles(problem, gpu), gemm_cycles(problem, gpu, problem.input))

@@ -1,5 +1,7 @@
 """One GPU with the kernels that have been loaded onto it."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
 Chooser = Callable[[Problem, int, Gpu], Plan]
 
 _LARGEST_CLUSTER = 16
-# A green context promises only that this many of its multiprocessors can form a cluster.
+# A green context promises only that this many of its SMs can form a cluster.
 _LARGEST_PARTITION_CLUSTER = 8
 
 
@@ -23,11 +25,11 @@ class Settings(NamedTuple):
     """What the host's choices depend on. csrc/cuda/target.h has the same fields."""
 
     exact: bool
-    multiprocessors: int
+    sm_count: int
     chunk_bytes: int
     call_bytes: int
-    own_product_cycles: int
-    trial: bool  # the pass will be run again, so it spends and keeps nothing
+    own_gemm_cycles: int
+    trial: bool  # an autotuning run, which must overwrite no input and keep nothing
 
 
 class Device:
@@ -62,7 +64,7 @@ class Device:
 
     @contextmanager
     def choosing(self, choose: Chooser) -> Iterator[None]:
-        """In place of the planner, for checks and benchmarks."""
+        """Let `choose` stand in for the planner, for checks and benchmarks."""
         usual, self._choose = self._choose, choose
         self.forget_choices()
         try:
@@ -81,9 +83,9 @@ class Device:
     def gpu(self, dtype: Dtype) -> Gpu:
         """What the current stream may use. Asking about clusters takes a kernel of some dtype."""
         stream = self.current_stream()
-        count = self.native.enter(stream) or self.native.multiprocessors()
+        count = self.native.enter(stream) or self.native.sm_count()
         if count not in self._gpus:
-            whole = count == self.native.multiprocessors()
+            whole = count == self.native.sm_count()
             largest = _LARGEST_CLUSTER if whole else _LARGEST_PARTITION_CLUSTER
             capacity = self.support(dtype).cluster_capacity
             clusters = tuple(
@@ -100,11 +102,11 @@ class Device:
         with self._lock:
             if key not in self._loaded:
                 cubin = cubin or self._build(kernel, self.arch)
-                self._loaded[key] = _native.Recurrence(self.native, cubin, geometry)
+                self._loaded[key] = _native.Recurrence(self.native, cubin, kernel.name, geometry)
             return self._loaded[key]
 
     def load_all(self, plans: list[Plan], gpu: Gpu) -> dict[Plan, _native.Recurrence]:
-        """They are compiled side by side."""
+        """Compile them in parallel, and load them."""
         with ThreadPoolExecutor() as pool:
             cubins = pool.map(lambda plan: self._build(plan.kernel(), self.arch), plans)
         return {p: self.load(p, gpu, cubin) for p, cubin in zip(plans, cubins, strict=True)}

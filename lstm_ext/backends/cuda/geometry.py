@@ -8,15 +8,15 @@ class Geometry(NamedTuple):
 
     threads: int
     shared_bytes: int
-    team_blocks: int
-    team_rows: int
-    team_slots: int  # of partial sums that a team writes
+    group_blocks: int
+    group_rows: int
+    group_slots: int  # slots of partial sums that a CTA group writes
     fuses_input: bool = False
-    own_product: bool = True
-    resident: bool = False
+    own_gemm: bool = True
+    persistent: bool = False
     cooperative: bool = False
-    teams_at_once: int = 0  # for a cooperative launch
-    projects: bool = False  # whether a resident kernel applies W_hr itself, and not folded
-    pack_blocks: int = 0  # of `prepare` for each direction; zero if `run` reads the weights itself
+    groups_at_once: int = 0  # for a cooperative launch
+    projects: bool = False  # whether a persistent kernel applies W_hr itself, unfolded
+    pack_blocks: int = 0  # that pack a direction's weights; zero if nothing packs them
     fragment_bytes: int = 0  # for each direction
-    wire_bytes: int = 0  # for each team
+    exchange_bytes: int = 0  # for each CTA group

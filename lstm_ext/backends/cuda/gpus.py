@@ -1,6 +1,6 @@
 """Properties of common cards, for planning and compiling where there is none.
 
-How multiprocessors group into processing clusters varies from chip to chip; these are typical,
+How SMs group into processing clusters varies from chip to chip; these are typical,
 and the H100's were measured.
 """
 

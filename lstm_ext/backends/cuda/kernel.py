@@ -13,10 +13,15 @@ class Kernel(NamedTuple):
     macros: tuple[tuple[str, int | str], ...]
     arch_suffix: Literal["", "a"] = ""  # "a" for instructions that only one architecture has
 
+    @property
+    def name(self) -> str:
+        """A recurrence kernel's symbol, which profilers show."""
+        return str(dict(self.macros).get("KERNEL_NAME", self.source))
+
 
 def dtype_macros(dtype: Dtype) -> Macros:
     return {"DTYPE": f"k{dtype.title()}"}
 
 
 def support_kernel(dtype: Dtype) -> Kernel:
-    return Kernel("cuda/kernels/support.cu", tuple(dtype_macros(dtype).items()))
+    return Kernel("cuda/kernels/support/support.cu", tuple(dtype_macros(dtype).items()))

@@ -8,15 +8,16 @@ from typing import ClassVar, Literal, NamedTuple
 from lstm_ext.backends.cuda.geometry import Geometry
 from lstm_ext.backends.cuda.kernel import Dtype as Dtype
 from lstm_ext.backends.cuda.kernel import Kernel, Macros, dtype_macros
+from lstm_ext.core import cells
 
 # From a batch size to the microseconds that one step takes in all directions. It includes the
-# input product, wherever that is taken, and leaves out the products that give gradients.
+# input GEMM, wherever that is taken, and leaves out the GEMMs that give gradients.
 Cost = Callable[[int], float]
 
 
 class Gpu(NamedTuple):
     arch: int  # 90 for sm_90
-    multiprocessors: int
+    sm_count: int
     shared_bytes: int  # the most that one block may have
     clusters: tuple[int, ...] = ()  # how many of 2, 3, ... blocks can run at once
     cooperative: bool = True
@@ -39,10 +40,14 @@ class Problem(NamedTuple):
     dropout: bool = False
     peephole: bool = False
     forget_gate: bool = True
-    gru: bool = False
+    kind: int = cells.LSTM  # an index into cells.KINDS
     layer_norm: bool = False
     states: bool = False  # forward fills c_steps, and backward may be given dc_steps
-    fills_fed: bool = False  # backward may be given Work::fed
+    fills_h_prev: bool = False  # backward may be given Work::h_prev
+
+    @property
+    def cell(self) -> cells.CellKind:
+        return cells.KINDS[self.kind]
 
     @property
     def projected(self) -> bool:
@@ -53,15 +58,16 @@ class Problem(NamedTuple):
         return {"float32": 4, "float64": 8}.get(self.dtype, 2)
 
     def macros(self, fuses_input: bool, projects: bool = False) -> Macros:
-        """What csrc/cuda/kernels/problem.cuh reads."""
+        """What csrc/cuda/kernels/recurrence/problem.cuh reads."""
         sizes = {"HIDDEN": self.hidden, "FUSED_INPUT": self.input if fuses_input else 0}
         facts = {name.upper(): int(getattr(self, name)) for name in _COMPILED_FACTS}
-        return dtype_macros(self.dtype) | sizes | facts | {"PROJECTS": int(projects)}
+        cell: Macros = {"CELL_KIND": f"k{self.cell.operator.title()}", "PROJECTS": int(projects)}
+        return dtype_macros(self.dtype) | sizes | facts | cell
 
 
 _COMPILED_FACTS = (
     *("exact", "packed", "ragged", "resets", "dropout", "peephole", "forget_gate", "projected"),
-    *("gru", "layer_norm", "states", "fills_fed"),
+    *("layer_norm", "states", "fills_h_prev"),
 )
 
 
@@ -69,7 +75,7 @@ _COMPILED_FACTS = (
 class Plan(ABC):
     """One way to run a problem. Each module of `families` has a subclass, with its own choices."""
 
-    resident: ClassVar[bool]  # whether W_hh stays on the chip for the whole sequence
+    persistent: ClassVar[bool]  # whether W_hh stays on the chip for the whole sequence
 
     problem: Problem
     family: str
@@ -89,6 +95,7 @@ class Plan(ABC):
 
     def kernel_in(self, folder: str, macros: Macros, arch_suffix: Literal["", "a"] = "") -> Kernel:
         name = "backward" if self.problem.backward else "forward"
+        macros = macros | {"KERNEL_NAME": f"lstm_ext_{self.family.replace('+', '_')}_{name}"}
         return Kernel(f"cuda/kernels/{folder}/{name}.cu", tuple(macros.items()), arch_suffix)
 
     def choices(self, *names: str) -> Macros:

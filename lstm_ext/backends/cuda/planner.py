@@ -39,7 +39,9 @@ def describe_choice(problem: Problem, batch: int, gpu: Gpu, timed: Plan | None =
         f"{', in true float32' * problem.exact}{', chosen by timing' * bool(timed)}. "
         f"Modelled microseconds a step: {ranking}."
     )
-    if not any(leader.resident for leader, _ in leaders):
-        reason = families.resident.obstacle(problem, gpu) or "W_hh does not fit on this GPU's chip"
-        text += f" No resident kernel: {reason}."
+    if not any(leader.persistent for leader, _ in leaders):
+        reason = (
+            families.persistent.obstacle(problem, gpu) or "W_hh does not fit on this GPU's chip"
+        )
+        text += f" No persistent kernel: {reason}."
     return text

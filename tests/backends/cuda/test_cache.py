@@ -54,6 +54,7 @@ def test_damaged_or_open_entries_are_replaced(compilations, damage):
 
 
 def test_upgrades_get_new_entries(monkeypatch):
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
     paths = {cache.path_of(KERNEL, 90), cache.path_of(KERNEL, 80)}
     monkeypatch.setattr(compiler, "version", lambda: (99, 0))
     paths.add(cache.path_of(KERNEL, 90))
@@ -73,6 +74,7 @@ def test_a_read_only_or_full_disk_only_warns(directory, monkeypatch, step, code)
     assert not list(directory.glob("*"))
 
 
+@pytest.mark.sampled(0)
 def test_eight_processes_fill_it_at_once(directory):
     with multiprocessing.get_context("fork").Pool(8) as pool:
         cubins = pool.starmap(cache.cubin, [(KERNEL, 90)] * 8, chunksize=1)
@@ -80,6 +82,7 @@ def test_eight_processes_fill_it_at_once(directory):
     assert set(cubins) == {cache.read(entry)}
 
 
+@pytest.mark.sampled(0)
 def test_precompile_covers_the_models_calls(compilations, capsys):
     precompile.main(
         ["5", "24", "num_layers=2", "--batch", "4", "--dtype", "float16", "--gpu", "A100"]

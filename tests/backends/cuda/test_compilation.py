@@ -55,4 +55,6 @@ def test_failures_say_what_to_do():
     with pytest.raises(RuntimeError, match=r"cannot compile for sm_31\. Install"):
         compiler.compile_kernel(support_kernel("float32"), 31)
     with pytest.raises(RuntimeError, match=r"(?s)unfuse.*kNonsense"):
-        compiler.compile_kernel(Kernel("cuda/kernels/support.cu", (("DTYPE", "kNonsense"),)), 90)
+        compiler.compile_kernel(
+            Kernel("cuda/kernels/support/support.cu", (("DTYPE", "kNonsense"),)), 90
+        )

@@ -1,4 +1,4 @@
-"""The resident kernels' cost model, held to the timings that it was fitted to."""
+"""The persistent kernels' cost model, held to the timings that it was fitted to."""
 
 import pytest
 
@@ -23,6 +23,7 @@ def test_the_planner_picks_nearly_the_best_plan_timed(timings):
     assert_chooses_well(timings, lambda timing: timing.plan.cost(H100)(timing.batch))
 
 
+@pytest.mark.sampled(0)
 def test_so_does_a_fit_that_has_not_seen_the_hidden_size(timings):
     passes = fit.by_pass(timings).values()
     predicted = {t: time for part in passes for t, time in fit.held_out(part, H100).items()}
@@ -37,7 +38,7 @@ def test_the_script_that_times_plans_writes_what_the_fit_reads(
     monkeypatch.setattr(plans, "OTHERS", 0)
     if cuda == "cpu":
         monkeypatch.setattr(plans, "kernel_microseconds", lambda call: 6.0)
-    problem = Problem(backward, "float32", 20 * (not backward), 20, 20, fills_fed=backward)
+    problem = Problem(backward, "float32", 20 * (not backward), 20, 20, fills_h_prev=backward)
     (timed,) = plans.time_case(problem, 5, 3, cuda)
     plan_table.write(tmp_path / "plans.csv", [timed])
     (read,) = plan_table.read(tmp_path / "plans.csv")

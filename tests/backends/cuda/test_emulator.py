@@ -13,7 +13,7 @@ from tests.cases import Case
         ("T4", Case("float16", hidden=40, bidirectional=True, packed=True)),
         ("T4", Case("bfloat16", hidden=40, proj=9)),
         ("L4", Case("tf32", hidden=300, steps=3, batch=9)),
-        # More teams than fit at once, so the cooperative launch goes in waves.
+        # More CTA groups than fit at once, so the cooperative launch goes in waves.
         (
             "A100 slice",
             Case("bfloat16", hidden=264, steps=3, batch=150, bidirectional=True, lengths=True),

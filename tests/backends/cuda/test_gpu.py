@@ -79,7 +79,7 @@ def test_every_family_that_serves_only_some_layers(force_family, family, mode):
     "options", [{}, {"save_memory": True}, {"gru": True, "lengths": True}], ids=str
 )
 def test_real_cublas_on_padded_and_shared_operands(mode, call_bytes, options, monkeypatch):
-    settings = {"OWN_PRODUCT_CYCLES": 0, "CALL_BYTES": call_bytes, "CHUNK_BYTES": 1}
+    settings = {"OWN_GEMM_CYCLES": 0, "CALL_BYTES": call_bytes, "CHUNK_BYTES": 1}
     for name, value in settings.items():
         monkeypatch.setattr(backend, name, value)
     monkeypatch.setattr(backend.open_device(0), "targets", {})
@@ -87,7 +87,7 @@ def test_real_cublas_on_padded_and_shared_operands(mode, call_bytes, options, mo
     accuracy.check(Case(mode, bidirectional=True, **sizes, **options), "cuda")
 
 
-def test_one_batched_product_for_both_directions_wherever_their_weights_lie(force_family):
+def test_one_batched_gemm_for_both_directions_wherever_their_weights_lie(force_family):
     force_family("cell+cublas")
     lstm = FusedLSTM(32, 1024, bidirectional=True, device="cuda", dtype=torch.float16)
     x = torch.randn(9, 64, 32, device="cuda", dtype=torch.float16, requires_grad=True)
@@ -106,10 +106,10 @@ def test_one_batched_product_for_both_directions_wherever_their_weights_lie(forc
     torch.testing.assert_close(y.float(), expected, atol=3e-3, rtol=0)
 
 
-def keep_busy(stream, products):
+def keep_busy(stream, gemms):
     with torch.cuda.stream(stream):
         matrix = torch.randn(2048, 2048, device="cuda")
-        for _ in range(products):
+        for _ in range(gemms):
             matrix @ matrix
 
 

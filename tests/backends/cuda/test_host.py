@@ -1,4 +1,4 @@
-"""The CUDA host on the emulator: how it lays out products, and what it asks of the driver."""
+"""The CUDA host on the emulator: how it lays out GEMMs, and what it asks of the driver."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,9 +19,9 @@ from tests.helpers import loss_of, tensors_in
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 LAYOUTS = {
-    "own products": {},
-    "shared products": {"OWN_PRODUCT_CYCLES": 0},
-    "a shared product for each direction": {"OWN_PRODUCT_CYCLES": 0, "CALL_BYTES": 1},
+    "own gemms": {},
+    "shared gemms": {"OWN_GEMM_CYCLES": 0},
+    "a shared product for each direction": {"OWN_GEMM_CYCLES": 0, "CALL_BYTES": 1},
 }
 
 
@@ -63,12 +63,12 @@ def gradients(module, x, *arguments, **options):
         Case("bfloat16", batch=130, hidden=22, bidirectional=True, save_memory=True),
         Case("tf32", batch=130, hidden=21, save_memory=True, gru=True, lengths=True),
         Case("tf32", batch=130, hidden=21, save_memory=True, proj=10),
-        # Copying so wide an x would cost more than a second product.
+        # Copying so wide an x would cost more than a second GEMM.
         Case("tf32", batch=23, input=200, hidden=21, layers=2, bidirectional=True, lengths=True),
     ],
     ids=str,
 )
-def test_every_layout_of_the_products(case, use):
+def test_every_layout_of_the_gemms(case, use):
     for settings in LAYOUTS.values():
         use(CHUNK_BYTES=1, **settings)
         accuracy.check(case, "cpu", seeds=1)
@@ -96,9 +96,9 @@ def test_the_gradients_that_remain_when_some_are_not_wanted(frozen, use):
 @pytest.mark.parametrize("call_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("save_memory", [False, True])
 def test_cublas_sees_only_aligned_operands(use, call_bytes, save_memory):
-    use(OWN_PRODUCT_CYCLES=0, CALL_BYTES=call_bytes)
+    use(OWN_GEMM_CYCLES=0, CALL_BYTES=call_bytes)
     lstm = FusedLSTM(235, 22, dtype=torch.float16, save_memory=save_memory)
-    with counting("products", "unaligned_products") as counts:
+    with counting("gemms", "unaligned_gemms") as counts:
         gradients(lstm, torch.randn(6, 23, 235, dtype=torch.float16, requires_grad=True))
     assert counts[0] >= 3
     assert counts[1] == 0
@@ -125,9 +125,9 @@ def test_dropout_between_layers_is_the_cpus(monkeypatch):
 @pytest.mark.parametrize("kind", [FusedLSTMCell, FusedGRUCell])
 def test_a_cell_takes_one_launch_forward_and_two_backward(kind, h100):
     cell, x, h = kind(40, 40), *(torch.randn(3, 40, requires_grad=True) for _ in range(2))
-    with counting("launches", "products") as forward:
+    with counting("launches", "gemms") as forward:
         outputs = tensors_in(cell(x, (h, h) if kind is FusedLSTMCell else h))
-    with counting("launches", "products") as backward:
+    with counting("launches", "gemms") as backward:
         outputs[0].backward(torch.ones_like(h))
     assert (forward, backward) == ([1, 0], [2, 0])
 
@@ -136,34 +136,34 @@ def test_a_cell_takes_one_launch_forward_and_two_backward(kind, h100):
     ("sizes", "both_ways", "shape", "expected"),
     [
         ((64, 64, 3), False, (1, 4, 64), [3, 0]),
-        ((200, 64), True, (200, 4, 200), [2, 1]),  # all preparation, the recurrence; one product
+        ((200, 64), True, (200, 4, 200), [2, 1]),  # all preparation, the recurrence; one GEMM
     ],
 )
 def test_forward_calls(sizes, both_ways, shape, expected, use):
-    use(OWN_PRODUCT_CYCLES=0)
+    use(OWN_GEMM_CYCLES=0)
     lstm = FusedLSTM(*sizes, bidirectional=both_ways)
-    with counting("launches", "products") as counts:
+    with counting("launches", "gemms") as counts:
         lstm(torch.randn(shape))
     assert counts == expected
 
 
-def test_a_step_of_both_directions_is_one_product_and_one_launch(use, monkeypatch):
+def test_a_step_of_both_directions_is_one_gemm_and_one_launch(use, monkeypatch):
     monkeypatch.setattr(
         planner,
         "choose",
         lambda *a: next(plan for plan, _ in planner.ranked(*a) if plan.family == "cell+cublas"),
     )
-    use(OWN_PRODUCT_CYCLES=0)
+    use(OWN_GEMM_CYCLES=0)
     lstm, totals = FusedLSTM(7, 21, bidirectional=True), []
     for steps in 8, 9:
-        with counting("launches", "products") as counts:
+        with counting("launches", "gemms") as counts:
             gradients(lstm, torch.randn(steps, 3, 7, requires_grad=True))
         totals.append(counts)
     assert [longer - shorter for shorter, longer in zip(*totals, strict=True)] == [2, 2]
 
 
 def test_a_pass_allocates_its_scratch_once(use, monkeypatch):
-    use(OWN_PRODUCT_CYCLES=0)
+    use(OWN_GEMM_CYCLES=0)
     lstm, allocate, sizes = FusedLSTM(7, 21, 3, bidirectional=True), torch.Tensor.new_empty, []
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a: sizes.append(a) or allocate(*a))
     with torch.no_grad():
@@ -171,6 +171,7 @@ def test_a_pass_allocates_its_scratch_once(use, monkeypatch):
     assert len(sizes) == len(results) + 1
 
 
+@pytest.mark.sampled(0)
 def test_calls_and_memory_on_the_workloads():
     (found,) = benchmark.measure([Path(lstm_ext.__file__).parents[1]], ["workloads", "options"])
     assert sum(calls for calls, _, _ in found["workloads"].values()) <= 342
@@ -179,18 +180,18 @@ def test_calls_and_memory_on_the_workloads():
 
 
 def test_a_frozen_layer_packs_once_but_not_while_a_graph_is_captured(use):
-    use(OWN_PRODUCT_CYCLES=0)
+    use(OWN_GEMM_CYCLES=0)
     lstm, x = FusedLSTM(7, 21, bidirectional=True, proj_size=10), torch.randn(6, 3, 7)
     frozen, runs = lstm_ext.freeze(lstm), []
     for capturing in True, True, False, False, True:
         emulator.runtime().emulate_capture(capturing)
-        with torch.no_grad(), counting("launches", "products", "waits") as counts:
+        with torch.no_grad(), counting("launches", "gemms", "waits") as counts:
             y = frozen(x)[0]
         assert torch.equal(y, lstm(x)[0])
         runs.append(counts)
     assert runs[0] == runs[1]
     assert runs[2][2] > 0
-    # The recurrence and h_n; the input product and a projection for each direction.
+    # The recurrence and h_n; the input GEMM and a projection for each direction.
     assert runs[3] == runs[4] == [2, 3, 0]
 
 
@@ -216,13 +217,13 @@ def test_a_green_context_gets_plans_of_its_own(h100):
         emulator.runtime().emulate_green_context(16)
         torch.testing.assert_close(lstm(x)[0], expected, atol=4e-3, rtol=0)
     gpu = h100.gpu("bfloat16")
-    assert (gpu.multiprocessors, gpu.clusters) == (16, (8, 5, 4, 3, 2, 2, 2))
+    assert (gpu.sm_count, gpu.clusters) == (16, (8, 5, 4, 3, 2, 2, 2))
 
 
 def test_bfloat16_on_sm_75_never_asks_cublas(monkeypatch):
     emulator.install(monkeypatch, GPUS["T4"])
-    monkeypatch.setattr(backend, "OWN_PRODUCT_CYCLES", 0)
-    with counting("products") as counts:
+    monkeypatch.setattr(backend, "OWN_GEMM_CYCLES", 0)
+    with counting("gemms") as counts:
         accuracy.check(Case("bfloat16", hidden=40, proj=9), "cpu", seeds=1)
     assert counts == [0]
 

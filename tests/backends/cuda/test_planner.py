@@ -35,9 +35,9 @@ def test_every_candidate_fits_the_device(name):
         for plan, _ in planner.candidates(p, gpu):
             geometry = plan.geometry(gpu)
             assert geometry.shared_bytes <= gpu.shared_bytes
-            if plan.resident:
+            if plan.persistent:
                 assert gpu.arch >= (90 if plan.family == "cluster" else 80)
-                assert 0 < geometry.team_blocks * geometry.teams_at_once <= gpu.multiprocessors
+                assert 0 < geometry.group_blocks * geometry.groups_at_once <= gpu.sm_count
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -45,13 +45,13 @@ def test_every_candidate_fits_the_device(name):
 def test_an_h100_has_a_cluster_plan_for_every_hidden_size_to_512(dtype, backward):
     for hidden in [*range(1, 512, 23), 512]:
         ranking = planner.ranked(problem(hidden, backward, dtype), 8, H100)
-        assert ranking[0][0].resident
+        assert ranking[0][0].persistent
         assert {"block", "cluster"} & {plan.family for plan, _ in ranking}
 
 
 @pytest.mark.parametrize("hidden", [640, 768, 1000, 1024, 1152, 1536, 2048])
 @pytest.mark.parametrize("backward", [False, True])
-def test_wide_layers_are_resident_on_an_h100(hidden, backward):
+def test_wide_layers_are_persistent_on_an_h100(hidden, backward):
     assert planner.choose(problem(hidden, backward), 8, H100).family in ("grid", "wide")
 
 
@@ -61,9 +61,9 @@ def test_wide_layers_are_resident_on_an_h100(hidden, backward):
 @pytest.mark.parametrize(
     "name", ["A100", "L4", "RTX 4090", "H100", "B200", "RTX 5090", "A100 slice", "H100 slice"]
 )
-def test_mid_size_layers_are_resident_everywhere_from_sm_80(name, options):
+def test_mid_size_layers_are_persistent_everywhere_from_sm_80(name, options):
     assert all(
-        planner.choose(problem(256, b, **options), 8, GPUS[name]).resident for b in (False, True)
+        planner.choose(problem(256, b, **options), 8, GPUS[name]).persistent for b in (False, True)
     )
 
 
@@ -89,6 +89,7 @@ def test_changing_batches_need_few_kernels(hidden):
     assert len({planner.choose(problem(hidden), batch, H100) for batch in range(1, 4096, 3)}) <= 32
 
 
+@pytest.mark.sampled(0)
 def test_a_new_length_compiles_nothing(cuda):
     lstm, loaded = FusedLSTM(5, 24, device=cuda), backend.open_device(0)._loaded
     counts = []

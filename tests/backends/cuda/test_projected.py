@@ -18,7 +18,7 @@ H100 = GPUS["H100"]
 
 @pytest.fixture
 def use_projected(force_plan, poisoned_memory):
-    """Run everything on the plan with these units in a block and rows in a team."""
+    """Run everything on the plan with these units in a block and rows in a CTA group."""
 
     def use(*shape):
         force_plan(lambda plans: {(p.units, p.rows): p for p in plans if is_ours(p)}[shape])
@@ -81,7 +81,7 @@ def test_ranges(use_projected, cuda, mode, changes):
     accuracy.check(replace(case, **changes), cuda, seeds=2)
 
 
-def test_more_teams_than_fit_at_once(use_projected, monkeypatch):
+def test_more_groups_than_fit_at_once(use_projected, monkeypatch):
     emulator.install(monkeypatch, GPUS["A100 slice"])
     use_projected(8, 8)
     case = Case("float16", hidden=48, proj=24, batch=20, bidirectional=True)
@@ -93,10 +93,10 @@ FORWARD, BACKWARD = "cuda/kernels/projected/forward.cu", "cuda/kernels/projected
 
 @pytest.mark.parametrize(
     ("file", "following"),
-    [(FORWARD, "widening.multiply"), (FORWARD, "const Lines::Given"), (BACKWARD, "narrowing.")],
+    [(FORWARD, "widening.multiply"), (FORWARD, "const Tokens::Inputs"), (BACKWARD, "narrowing.")],
 )
 def test_the_emulator_catches_a_missing_barrier(use_projected, monkeypatch, file, following):
-    emulator.install(monkeypatch, H100, (file, f"sync_workers();\n    {following}", following))
+    emulator.install(monkeypatch, H100, (file, f"sync_consumers();\n    {following}", following))
     use_projected(16, 16)
     with pytest.raises((AssertionError, RuntimeError), match=r"'d?[xy]'|could not launch"):
         accuracy.check(Case("tf32", steps=8, batch=16, hidden=48, proj=24), "cpu", seeds=1)

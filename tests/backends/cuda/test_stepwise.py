@@ -6,6 +6,7 @@ from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.families import normalized, stepwise
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Problem
+from lstm_ext.core import cells
 from tests import accuracy
 from tests.backends.cuda.assembler import compile_cleanly
 from tests.cases import Case
@@ -15,9 +16,9 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 RAGGED = {"bidirectional": True, "resets": True, "recurrent_dropout": 0.3, "batch": 19}
 
 
-def check_with_either_product(case, device, monkeypatch):
-    for cycles in backend.OWN_PRODUCT_CYCLES, 0:
-        monkeypatch.setattr(backend, "OWN_PRODUCT_CYCLES", cycles)
+def check_with_either_gemm(case, device, monkeypatch):
+    for cycles in backend.OWN_GEMM_CYCLES, 0:
+        monkeypatch.setattr(backend, "OWN_GEMM_CYCLES", cycles)
         backend.open_device(0).forget_choices()
         accuracy.check(case, device, seeds=2)
 
@@ -35,7 +36,7 @@ def check_with_either_product(case, device, monkeypatch):
 def test_cells_and_options(case, family, cuda, force_family, monkeypatch):
     force_family(family)
     monkeypatch.setattr(backend, "CHUNK_BYTES", 1)
-    check_with_either_product(case, cuda, monkeypatch)
+    check_with_either_gemm(case, cuda, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_cells_and_options(case, family, cuda, force_family, monkeypatch):
 def test_projections(case, cuda, force_family, monkeypatch):
     force_family("cell+cublas")
     monkeypatch.setattr(backend, "CHUNK_BYTES", 1)
-    check_with_either_product(case, cuda, monkeypatch)
+    check_with_either_gemm(case, cuda, monkeypatch)
 
 
 @pytest.mark.parametrize("mode", ["tf32", "float32", "bfloat16", "float64"])
@@ -76,7 +77,7 @@ def test_the_largest_tile_with_more_rounds_than_are_in_flight(mode, cuda, force_
 )
 def test_layer_norm(case, cuda, monkeypatch):
     monkeypatch.setattr(backend, "CHUNK_BYTES", 1)
-    check_with_either_product(Case(**vars(case) | {"layer_norm": True}), cuda, monkeypatch)
+    check_with_either_gemm(Case(**vars(case) | {"layer_norm": True}), cuda, monkeypatch)
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -84,14 +85,14 @@ def test_layer_norm(case, cuda, monkeypatch):
     ("batch", "dtype", "hidden", "facts"),
     [
         (16, "float32", 640, {"one_step": True, "exact": True}),
-        (64, "float32", 1024, {"one_step": True, "gru": True}),
+        (64, "float32", 1024, {"one_step": True, "kind": cells.GRU}),
         (90, "float64", 330, {}),
         (64, "bfloat16", 2560, {"ragged": True, "resets": True, "dropout": True}),
         (32, "float32", 1024, {"layer_norm": True}),
     ],
 )
 def test_usual_plans_do_not_spill(batch, dtype, hidden, facts, backward):
-    problem = Problem(backward, dtype, hidden, hidden, hidden, fills_fed=backward, **facts)
+    problem = Problem(backward, dtype, hidden, hidden, hidden, fills_h_prev=backward, **facts)
     plan = planner.choose(problem, batch, GPUS["H100"])
     assert isinstance(plan, stepwise.StepPlan)
     assert isinstance(plan, normalized.NormalizedPlan) == problem.layer_norm

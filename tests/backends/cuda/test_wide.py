@@ -1,7 +1,9 @@
 """The wide family. Most cases are narrower than the planner allows, to spare the emulator."""
 
 import random
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.families import wide
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Problem
+from lstm_ext.core import cells
 from tests import accuracy, emulator
 from tests.backends.cuda.assembler import compile_cleanly
 from tests.cases import Case, Sample, random_case
@@ -124,7 +127,7 @@ def test_weights_partly_in_shared_memory(use_wide, cuda, monkeypatch, mode):
     accuracy.check(Case(mode, steps=3, batch=20, hidden=250), cuda, seeds=1)
 
 
-def test_more_teams_than_fit_at_once(use_wide, monkeypatch):
+def test_more_groups_than_fit_at_once(use_wide, monkeypatch):
     emulator.install(monkeypatch, GPUS["H100 slice"])
     use_wide(1, 1)
     accuracy.check(Case("float16", hidden=128, batch=20, bidirectional=True), "cpu", seeds=1)
@@ -140,21 +143,22 @@ def test_more_teams_than_fit_at_once(use_wide, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.sampled(0)
 def test_real_sizes(use_wide, cuda, case, shape):
     use_wide(*shape)
     accuracy.check(replace(case, steps=3), cuda, seeds=1)
 
 
-EXCHANGE, PRODUCT = "cuda/kernels/wide/exchange.cuh", "cuda/kernels/wide/product.cuh"
+EXCHANGE, GEMM = "cuda/kernels/wide/exchange.cuh", "cuda/kernels/wide/gemm.cuh"
 FORWARD, BACKWARD = "cuda/kernels/wide/forward.cu", "cuda/kernels/wide/backward.cu"
 OMISSIONS = {
     "wait for a copy": (EXCHANGE, "local_barrier_wait(&full[phase][2 * chunk + half], turn & 1);"),
-    "wait for the count": (EXCHANGE, "read_count(wire.counts[part]) - "),
+    "wait for the count": (EXCHANGE, "load_acquire(buffer.counts[part]) - "),
     "sync before the release": (EXCHANGE, "sync_warp();  // so that the count releases"),
-    "wait for a product": (PRODUCT, "wgmma_wait<1>(), "),
-    "fence before a product": (PRODUCT, "if (slice % kChunkSlices == 0 || i == 0) wgmma_fence();"),
-    "wait for the sums": (FORWARD, "local_barrier_wait(done, turn_of(team_, step) & 1);"),
-    "sync before partial sums": (BACKWARD, "matrix.sync_group();"),
+    "wait for a product": (GEMM, "wgmma_wait<1>(), "),
+    "fence before a product": (GEMM, "if (slice % kChunkSlices == 0 || i == 0) wgmma_fence();"),
+    "wait for the sums": (FORWARD, "local_barrier_wait(done, turn_of(group_, step) & 1);"),
+    "sync before partial sums": (BACKWARD, "matrix.sync_warpgroup();"),
 }
 
 
@@ -179,7 +183,7 @@ EVERY_OPTION = dict.fromkeys(("packed", "ragged", "resets", "dropout", "peephole
         ("float16", 1152, 64, {}),
         ("float32", 1024, 100, {}),
         ("float32", 1000, 128, {}),
-        ("float32", 650, 128, {"gru": True}),
+        ("float32", 650, 128, {"kind": cells.GRU}),
         ("bfloat16", 512, 256, {"ragged": True, "packed": True}),
         ("bfloat16", 2048, 64, {}),
         ("float32", 1001, 128, EVERY_OPTION),
@@ -187,31 +191,26 @@ EVERY_OPTION = dict.fromkeys(("packed", "ragged", "resets", "dropout", "peephole
     ids=str,
 )
 def test_kernels_neither_spill_nor_serialise(backward, dtype, hidden, batch, options):
-    problem = Problem(backward, dtype, hidden, hidden, hidden, fills_fed=backward, **options)
+    problem = Problem(backward, dtype, hidden, hidden, hidden, fills_h_prev=backward, **options)
     plan = min(wide.candidates(problem, H100), key=lambda plan: plan.cost(H100)(batch))
     compile_cleanly(plan, H100)
 
 
-# Hidden size, phases, tiles in a phase; microseconds a step on an H100, forward and backward.
-TIMINGS = [
-    (1024, 1, 1, 2.07, 2.55),
-    (1024, 2, 1, 2.08, 2.81),
-    (1024, 2, 2, 2.57, 3.41),
-    (1024, 3, 2, 2.73, 3.95),
-    (1024, 4, 2, 3.02, 4.65),
-    (1152, 4, 2, 2.94, 4.58),
-    (768, 2, 2, 2.26, 3.07),
-    (512, 2, 4, 2.75, 4.15),
-]
+# Units, rows, phases, tiles in a phase; microseconds a step on an H100, forward and backward.
+TIMINGS = re.findall(
+    r"^\| (\d+) \| \d+ \| (\d) x (\d) \| ([\d.]+) \| ([\d.]+) \|$",
+    (Path(__file__).parents[3] / "docs/design/wide.md").read_text(),
+    re.MULTILINE,
+)
 
 
-@pytest.mark.parametrize("timing", TIMINGS, ids=str)
-def test_the_cost_follows_the_timings(timing):
-    hidden, phases, tiles, *times = timing
-    for backward, time in zip((False, True), times, strict=True):
-        problem = Problem(backward, "float16", hidden, hidden, hidden)
-        plan = wide.WidePlan(problem, "wide", phases, tiles)
-        assert plan.step_microseconds() == pytest.approx(time, rel=0.04)
+def test_the_cost_follows_the_timings():
+    assert len(TIMINGS) >= 8
+    for hidden, phases, tiles, *times in TIMINGS:
+        for backward, time in zip((False, True), times, strict=True):
+            problem = Problem(backward, "float16", *[int(hidden)] * 3)
+            plan = wide.WidePlan(problem, "wide", int(phases), int(tiles))
+            assert plan.step_microseconds() == pytest.approx(float(time), rel=0.04)
 
 
 @pytest.mark.parametrize("backward", [False, True])

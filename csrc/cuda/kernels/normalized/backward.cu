@@ -1,4 +1,4 @@
-// One backward step of a layer-normalised layer's directions, after the host's product with W_hh.
+// One backward step of a layer-normalised layer's directions, after the host's GEMM with W_hh.
 #include "cuda/kernels/normalized/row.cuh"
 #include "cuda/kernels/stepwise/backward_cells.cuh"
 
@@ -6,7 +6,7 @@ namespace lstm::cuda {
 
 // Replaces the gradients of normalized values by those of the values themselves.
 template <int Sets, int Parts>
-INLINE void unnormalize(const Place& at, Means& means, Values (&d)[Sets][Parts],
+INLINE void unnormalize(const ThreadMap& at, Means& means, Values (&d)[Sets][Parts],
                         const Values (&normalized)[Sets][Parts],
                         const Moments<Real> (&moments)[Sets]) {
   Real mean[2 * Sets] = {};
@@ -24,9 +24,9 @@ INLINE void unnormalize(const Place& at, Means& means, Values (&d)[Sets][Parts],
   }
 }
 
-// Each row has a slot of Work::sums to itself. A few of its sums are added to at a time.
+// Each row has its own slot of Work::sums. This adds term(i, v) to Count of its sums.
 template <int Count, class Term>
-INLINE void add_to_sums(const Place& at, int first, const Term& term) {
+INLINE void add_to_sums(const ThreadMap& at, int first, const Term& term) {
   if (!at.exists || !at.work.sums) return;
   const auto offset = [&](int i) { return (at.track.row * kNormalizedSums + first + i) * kHidden; };
   Pending<Real> before[Count];
@@ -42,10 +42,10 @@ INLINE void add_to_sums(const Place& at, int first, const Term& term) {
 
 INLINE void step_back(const BackwardCells& cells, Row& row, Means& means,
                       Values (&dz)[kSources][kGates], Values& dc, Values& h) {
-  row.run(cells.parameters, cells.values_of(cells.entering), means);
+  row.run(cells.parameters, cells.values_of(cells.c_prev), means);
   Values dh, d_shifted, d_cell[1][1];
   UNROLL for (int v = 0; v < kWidth; ++v) {
-    dh[v] = cells.dh(v, cells.product[v]);
+    dh[v] = cells.dh(v, cells.gemm_out[v]);
     d_shifted[v] = row.step(v).shifted_gradient(dh[v]);
     d_cell[0][0][v] = d_shifted[v] * row.cell_gain[v];
   }
@@ -58,7 +58,7 @@ INLINE void step_back(const BackwardCells& cells, Row& row, Means& means,
   Real sums[kWidth][kSums] = {}, d_gates[kWidth][kGates];
   UNROLL for (int v = 0; v < kWidth; ++v) {
     const UnitCell cell = cells.parameters.cell(v);
-    const UnitCell::Jacobian jacobian = row.step(v).linearize(cell, cells.entering[v]);
+    const UnitCell::Jacobian jacobian = row.step(v).linearize(cell, cells.c_prev[v]);
     dc[v] = cells.dc(v) + d_cell[0][0][v];
     cell.backward(jacobian, dh[v], dc[v], d_gates[v], sums[v]);
     h[v] = jacobian.h;
@@ -69,12 +69,12 @@ INLINE void step_back(const BackwardCells& cells, Row& row, Means& means,
   add_to_sums<kUsedSums>(cells, 0, [&](int i, int v) { return sums[v][i]; });
   static_assert(kRecurrentGainSums == kInputGainSums + kGates);
   add_to_sums<kSources * kGates>(cells, kInputGainSums, [&](int i, int v) {
-    return d_gates[v][i % kGates] * row.products[i / kGates][i % kGates][v];
+    return d_gates[v][i % kGates] * row.gemms[i / kGates][i % kGates][v];
   });
-  unnormalize(cells, means, dz, row.products, row.product_moments);
+  unnormalize(cells, means, dz, row.gemms, row.gemm_moments);
 }
 
-KERNEL(run, kThreads, Launch, launch) {
+KERNEL(KERNEL_NAME, kThreads, Launch, launch) {
   Means means(shared_memory<Means::Shared, SHARED_BYTES>());
   const BackwardCells cells(launch);
   Row row(cells);
@@ -82,18 +82,18 @@ KERNEL(run, kThreads, Launch, launch) {
   UNROLL for (int gate = 0; gate < kGates; ++gate) {
     recurrent[gate] = cells.fetch(cells.work.z, cells.gate_offset(kGates + gate), cells.active);
   }
-  cells.leave(cells.values_of(cells.product));
+  cells.leave(cells.values_of(cells.gemm_out));
 
   Values dz[kSources][kGates] = {}, dc{}, h{};
   if (cells.in_span && cells.track.active(cells.t)) {
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
-      row.products[kFromInput][gate] = cells.values_of(cells.z[gate]);
-      row.products[kFromState][gate] = cells.values_of(recurrent[gate]);
+      row.gemms[kFromInput][gate] = cells.values_of(cells.z[gate]);
+      row.gemms[kFromState][gate] = cells.values_of(recurrent[gate]);
     }
     step_back(cells, row, means, dz, dc, h);
-    // A norm of zeros magnifies a gradient that leads nowhere, and that might overflow 16 bits.
+    // Normalising zeros magnifies this gradient, which might overflow 16 bits. It is not needed.
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
-      if (cells.was_fed_zeros()) dz[kFromState][gate] = {};
+      if (cells.h_prev_is_zero()) dz[kFromState][gate] = {};
     }
   } else if (!launch.add_sums) {
     add_to_sums<kNormalizedSums>(cells, 0, [](int, int) { return 0; });

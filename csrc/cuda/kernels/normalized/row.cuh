@@ -1,15 +1,15 @@
-// A layer-normalised step, with a block for each row, as far as both passes compute it.
+// The part of a layer-normalised step that both passes compute, with a block for each row.
 #pragma once
 
-#include "cuda/kernels/scalar_product.cuh"
-#include "cuda/kernels/stepwise/place.cuh"
+#include "cuda/kernels/primitives/simt_gemm.cuh"
+#include "cuda/kernels/stepwise/thread_map.cuh"
 #include "normalized_cell.h"
 
 namespace lstm::cuda {
 
-static_assert(kRows == 1 && kRowThreads == kThreads && kUnits >= kHidden && !kOwnProduct);
+static_assert(kRows == 1 && kRowThreads == kThreads && kUnits >= kHidden && !kOwnGemm);
 
-// Means over the row. Successive ones take turns at two buffers, so each needs only one barrier.
+// Block-wide means. Successive ones alternate between two buffers, so each needs only one barrier.
 class Means {
  public:
   static constexpr int kMost = 4;
@@ -44,7 +44,7 @@ class Means {
 // Replaces each of Sets sets of Parts * hidden values by its normalized form. The variance is taken
 // about the mean, in a second round, so that a large mean does not cancel it.
 template <int Sets, int Parts>
-INLINE void normalize(const Place& at, Means& means, Values (&values)[Sets][Parts],
+INLINE void normalize(const ThreadMap& at, Means& means, Values (&values)[Sets][Parts],
                       Moments<Real> (&moments)[Sets]) {
   const auto for_each = [&](const auto& visit) {
     UNROLL for (int i = 0; i < Sets * Parts * kWidth; ++i) {
@@ -68,7 +68,7 @@ enum Source { kFromInput, kFromState, kSources };
 
 class Row {
  public:
-  INLINE explicit Row(const Place& at) : at_(at) {
+  INLINE explicit Row(const ThreadMap& at) : at_(at) {
     const Weights& w = at.d.weights;
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
       gain[kFromInput][gate] = at.fetch(w.ln_ih, gate * kHidden, at.exists);
@@ -78,16 +78,16 @@ class Row {
     cell_shift_ = at.fetch(w.ln_c_bias, 0, at.exists);
   }
 
-  // `products` must have been filled. Every thread of an active row's block calls this.
-  INLINE void run(const Parameters& parameters, const Values& entering, Means& means) {
-    normalize(at_, means, products, product_moments);
+  // `gemms` must have been filled. Every thread of an active row's block calls this.
+  INLINE void run(const Parameters& parameters, const Values& c_prev, Means& means) {
+    normalize(at_, means, gemms, gemm_moments);
     UNROLL for (int v = 0; v < kWidth; ++v) {
       Real z[kGates];
       UNROLL for (int gate = 0; gate < kGates; ++gate) {
-        z[gate] = gain[kFromInput][gate][v] * products[kFromInput][gate][v] +
-                  gain[kFromState][gate][v] * products[kFromState][gate][v];
+        z[gate] = gain[kFromInput][gate][v] * gemms[kFromInput][gate][v] +
+                  gain[kFromState][gate][v] * gemms[kFromState][gate][v];
       }
-      plain_[v] = parameters.cell(v).forward(z, entering[v]);
+      plain_[v] = parameters.cell(v).forward(z, c_prev[v]);
       cell[0][0][v] = plain_[v].c;
     }
     normalize(at_, means, cell, cell_moments);
@@ -97,13 +97,13 @@ class Row {
     return {plain_[v], cell_gain[v] * cell[0][0][v] + cell_shift_[v]};
   }
 
-  // After run, these two are normalized.
-  Values products[kSources][kGates], cell[1][1];
-  Moments<Real> product_moments[kSources], cell_moments[1];
+  // run() normalises `gemms` and `cell` in place.
+  Values gemms[kSources][kGates], cell[1][1];
+  Moments<Real> gemm_moments[kSources], cell_moments[1];
   Pending<> gain[kSources][kGates], cell_gain;
 
  private:
-  const Place& at_;
+  const ThreadMap& at_;
   Pending<> cell_shift_;
   UnitCell::Step plain_[kWidth];
 };

@@ -1,27 +1,27 @@
-// A span of a projected layer's backward recurrence in one launch, with W_hh and W_hr both
-// resident. A block has the same parts of them as in forward, and takes them the other way.
+// A span of a projected layer's backward recurrence in one launch, with W_hh and W_hr both kept on
+// the chip. A block has the same parts of them as in forward, transposed.
+#include "cuda/kernels/persistent/gate_gradients.cuh"
 #include "cuda/kernels/projected/all_reduce.cuh"
-#include "cuda/kernels/resident/gate_gradients.cuh"
-#include "cuda/kernels/rows/cells.cuh"
+#include "cuda/kernels/recurrence/cells.cuh"
 
 namespace lstm::cuda {
 
-constexpr int kDepthWarps = DEPTH_WARPS;
-using Widening = ResidentMatrix<kUnits, kPaddedOutput, kWarps, kDepthWarps, WIDENING_HELD>;
-using Narrowing = ResidentMatrix<kPaddedOutput, kGates * kUnits, kWarps, 1, NARROWING_HELD>;
+constexpr int kSplitK = SPLIT_K;
+using Widening = PersistentMatrix<kUnits, kPaddedOutput, kWarps, kSplitK, WIDENING_HELD>;
+using Narrowing = PersistentMatrix<kPaddedOutput, kGates * kUnits, kWarps, 1, NARROWING_HELD>;
 
 struct Shared {
   Widening::Shared widening;
   Narrowing::Shared narrowing;
   ScaledTile<Widening::kChunks, Widening::kChunks> dh;
-  Quad sums[kDepthWarps][kRows][round_up(kUnits, kPairOutputs) / 4 + 1];
-  ScaledTile<Narrowing::kChunks, kGroupChunks> dz;
+  Quad sums[kSplitK][kRows][round_up(kUnits, kPairOutputs) / 4 + 1];
+  ScaledTile<Narrowing::kChunks, kScaleChunks> dz;
 
-  // The gradient of a worker's unprojected h.
-  INLINE Values total(const WorkerSeat& seat) const {
+  // The gradient of a consumer's unprojected h.
+  INLINE Values total(const ConsumerMap& map) const {
     Values total{};
-    UNROLL for (int i = 0; i < kDepthWarps; ++i) {
-      total = total + reinterpret_cast<const Values*>(sums[i][seat.row()])[seat.unit() / kWidth];
+    UNROLL for (int i = 0; i < kSplitK; ++i) {
+      total = total + reinterpret_cast<const Values*>(sums[i][map.row()])[map.unit() / kWidth];
     }
     return total;
   }
@@ -30,38 +30,38 @@ struct Shared {
 // An owner's quad of dh. Past its row's end it keeps what it has.
 class OutputGradient {
  public:
-  INLINE OutputGradient(const Team& team, const Walk& walk, int column)
-      : d_(team.d),
-        work_(team.launch.work[team.side]),
+  INLINE OutputGradient(const CtaGroup& group, const Walk& walk, int column)
+      : d_(group.d),
+        work_(group.launch.work[group.dir]),
         walk_(walk),
         state_{walk, column},
         reader_(walk, kPrefetchSteps),
-        cuts_(walk, 0),
-        dy_(work_.dh, team.launch.dh_strides, walk, column),
+        resets_(walk, 0),
+        dy_(work_.dh, group.launch.dh_strides, walk, column),
         totals_(work_.total_dh, kOutput, walk, column),
-        mask_(state_.mask(d_, team.launch.layer.keep_scale)),
+        mask_(state_.mask(d_, group.launch.layer.keep_scale)),
         dh_(state_.read_from(d_.dh_n)) {}
 
-  // Steps must come in order, here and below.
+  // fetch(), total() and carry() must each be given the steps in order.
   INLINE void fetch(int step) {
     const Reader::Move move = reader_.to(walk_, step);
     hop_ = move.hop;
     dy_.fetch(loaded_, move);
   }
 
-  // With dy, which was fetched last.
+  // Adds the dy that was fetched last, and stores the sum for W_hr's gradient.
   INLINE Quad total(int step) {
     Quad total;
     UNROLL for (int v = 0; v < 4; ++v) total[v] = dh_[v] + loaded_[0][v];
     totals_.move(hop_);
     if (walk_.runs(step)) totals_.store(&total);
-    cuts_.fetch(walk_, step);
+    resets_.fetch(walk_, step);
     return total;
   }
 
-  INLINE void carry(int step, const Quad& product) {
+  INLINE void carry(int step, const Quad& gemm_out) {
     if (!walk_.runs(step)) return;
-    UNROLL for (int v = 0; v < 4; ++v) dh_[v] = cuts_.is_cut() ? 0 : product[v] * mask_[v];
+    UNROLL for (int v = 0; v < 4; ++v) dh_[v] = resets_.is_reset() ? 0 : gemm_out[v] * mask_[v];
   }
 
   INLINE void finish() const {
@@ -73,61 +73,62 @@ class OutputGradient {
   const Direction& d_;
   const Work& work_;
   const Walk& walk_;
-  const StatePlace<4, kOutput> state_;
+  const StateSlice<4, kOutput> state_;
   Reader reader_;
-  Cuts cuts_;
+  ResetReader resets_;
   OutputColumns dy_, totals_;
   const Quad mask_;
   Quad dh_;
-  OutputColumns::Line loaded_ = {};
+  OutputColumns::Loaded loaded_ = {};
   int hop_;
 };
 
-INLINE Square transposed_projection(const Team& team, int unit, int k) {
+INLINE Square transposed_projection(const CtaGroup& group, int unit, int k) {
   Square square;
   UNROLL for (int j = 0; j < 4; ++j) {
-    const Quad row = projection_quad(team, k + j, unit);
+    const Quad row = projection_quad(group, k + j, unit);
     UNROLL for (int i = 0; i < 4; ++i) square.outputs[i][j] = row[i];
   }
   return square;
 }
 
-KERNEL(run, kThreads, Launch, launch) {
-  Shared& shared = team_memory<Shared>();
-  const Team team(launch, true);
-  const WorkerSeat seat = worker_seat();
+KERNEL(KERNEL_NAME, kThreads, Launch, launch) {
+  Shared& shared = block_memory<Shared>();
+  const CtaGroup group(launch, true);
+  const ConsumerMap map = consumer_map();
   shared.dh.tile.zero_from(kPaddedOutput);
   shared.dz.zero_from(kGates * kUnits);
   const Widening widening(
-      warp_index(), [&](int unit, int k) { return transposed_projection(team, unit, k); },
+      warp_index(), [&](int unit, int k) { return transposed_projection(group, unit, k); },
       shared.widening);
   const Narrowing narrowing(
-      warp_index(), [&](int column, int k) { return transposed_weights<kOutput>(team, column, k); },
+      warp_index(),
+      [&](int column, int k) { return transposed_weights<kOutput>(group, column, k); },
       shared.narrowing);
-  const Ownership owner(team);
-  const AllReduce exchange(team, owner);
-  const Walk walk = team.walk(seat.row(), seat.is_taken());
-  const Walk owned_walk = team.walk(owner.row(), owner.owns());
-  const StatePlace<kWidth> state{walk, team.unit(seat)};
-  SeatLines<kWidth> lines(team, seat, walk);
-  OutputGradient dh(team, owned_walk, owner.column());
-  Values dc = state.read_from(team.d.dc_n);
+  const Ownership owner(group);
+  const AllReduce exchange(group, owner);
+  const Walk walk = group.walk(map.row(), map.has_cells());
+  const Walk owned_walk = group.walk(owner.row(), owner.owns());
+  const StateSlice<kWidth> state{walk, group.unit(map)};
+  ThreadTokens<kWidth> tokens(group, map, walk);
+  OutputGradient dh(group, owned_walk, owner.column());
+  Values dc = state.read_from(group.d.dc_n);
   dh.fetch(0);
 
-  NO_UNROLL for (int step = 0; step < team.steps; ++step) {
+  NO_UNROLL for (int step = 0; step < group.steps; ++step) {
     exchange.send_whole(step, dh.total(step));
-    const Given given = lines.prepare(step);
+    const Inputs inputs = tokens.prepare(step);
     exchange.receive_wholes(step, shared.dh);
-    sync_workers();
+    sync_consumers();
     widening.multiply(shared.dh, [&](int slice, int row, int unit, const Quad& sums) {
       shared.sums[slice][row][unit / 4] = sums;
     });
-    sync_workers();
+    sync_consumers();
     Results results;
-    reverse_cells(given, walk.runs(step), shared.total(seat), dc, results.dz);
-    put_operand(shared.dz, seat, results);
-    lines.store(step, given, results);
-    sync_workers();
+    reverse_cells(inputs, walk.runs(step), shared.total(map), dc, results.dz);
+    put_operand(shared.dz, map, results);
+    tokens.store(step, inputs, results);
+    sync_consumers();
     narrowing.multiply(shared.dz, [&](int, int row, int column, const Quad& part) {
       exchange.send_part(step, row, column, part);
     });
@@ -135,8 +136,8 @@ KERNEL(run, kThreads, Launch, launch) {
     dh.carry(step, exchange.add_parts(step));
   }
 
-  state.write_to(team.d.dc0, dc);
-  lines.finish();
+  state.write_to(group.d.dc0, dc);
+  tokens.finish();
   dh.finish();
 }
 

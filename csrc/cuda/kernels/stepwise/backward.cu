@@ -1,21 +1,21 @@
-// One backward step of a layer's directions: the product that carries dh, then the gate gradients.
+// One backward step of a layer's directions: the GEMM that gives dh, then the gate gradients.
 #include "cuda/kernels/stepwise/backward_cells.cuh"
-#include "cuda/kernels/stepwise/product.cuh"
+#include "cuda/kernels/stepwise/gemm.cuh"
 
 namespace lstm::cuda {
 
-static_assert(!kOwnProduct || (kUnits == kWarp && kGroups == 1 && !kProjected));
+static_assert(!kOwnGemm || (kUnits == kWarp && kGroups == 1 && !kProjected));
 
 struct Shared {
-  ProductShared product;
+  GemmShared gemm_out;
   Values sums[kRows][kUsedSums][kRowThreads];
 };
 
 // Adds Blocks gates of the rows' dz, from `gate` on, times the blocks of W_hh that feed them.
 template <int Blocks>
-INLINE void add_product(const Place& at, const Scalar* const (&dz)[kTiles], int gate,
-                        WarpSums& sums) {
-  constexpr int kDepth = Blocks * kHidden;
+INLINE void add_gemm(const ThreadMap& at, const Scalar* const (&dz)[kTiles], int gate,
+                     WarpSums& sums) {
+  constexpr int kSizeK = Blocks * kHidden;
   const Scalar* const weights =
       elements(at.d.weights.hh) + i64(recurrent_block(kKind, gate)) * kHidden * kHidden;
   struct Stage {
@@ -24,17 +24,17 @@ INLINE void add_product(const Place& at, const Scalar* const (&dz)[kTiles], int 
   };
   const auto load = [&](int k) {
     Stage stage{};
-    UNROLL for (int i = 0; i < kSliceDepth; ++i) {
-      if (k + i >= kDepth) continue;
+    UNROLL for (int i = 0; i < kSliceK; ++i) {
+      if (k + i >= kSizeK) continue;
       stage.weights.at[i] = load_words<4, kHidden>(weights + i64(k + i) * kHidden,
                                                    at.first_unit + lane_index() / 4 * 4);
     }
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
-      stage.rows[tile] = load_slice<kDepth>(dz[tile] ? dz[tile] + gate * kHidden : nullptr, k);
+      stage.rows[tile] = load_slice<kSizeK>(dz[tile] ? dz[tile] + gate * kHidden : nullptr, k);
     }
     return stage;
   };
-  stream_depth<kDepth>(load, [&](const Stage& stage) {
+  stream_k<kSizeK>(load, [&](const Stage& stage) {
     Words transposed[kGroups][4];
     stage.weights.transpose(transposed[0]);
     sums.add(transposed, stage.rows);
@@ -42,7 +42,7 @@ INLINE void add_product(const Place& at, const Scalar* const (&dz)[kTiles], int 
 }
 
 // The next step's dz times W_hh, for this thread's cells.
-INLINE Values multiply(const Place& at, Partials& shared) {
+INLINE Values multiply(const ThreadMap& at, Partials& shared) {
   if (at.launch.step == 0) return {};
   const Scalar* dz[kTiles];
   UNROLL for (int tile = 0; tile < kTiles; ++tile) {
@@ -54,22 +54,24 @@ INLINE Values multiply(const Place& at, Partials& shared) {
   }
   WarpSums sums(shared.exchange[warp_index()]);
   if (!kPacked || at.track_of(0).active(at.track.after(at.t))) {
-    add_product<kIsGru ? 2 : kGates>(at, dz, 0, sums);
-    if (kIsGru) add_product<1>(at, dz, 3, sums);
+    add_gemm<summed_gates(kKind)>(at, dz, 0, sums);
+    UNROLL for (int gate = summed_gates(kKind); gate < kGates; ++gate) {
+      if (recurrent_block(kKind, gate) >= 0) add_gemm<1>(at, dz, gate, sums);
+    }
   }
   shared.put(sums);
   return at.exists ? shared.total<kWidth>(at.local_row(), at.local_unit()) : Values{};
 }
 
-// The host has taken it.
+// The same, where the host has run the GEMM.
 INLINE Values multiply(const BackwardCells& cells, NoPartials&) {
-  return cells.values_of(cells.product);
+  return cells.values_of(cells.gemm_out);
 }
 
 // The block's rows share one slot of Work::sums.
 class BlockSums {
  public:
-  INLINE explicit BlockSums(const Place& at) : at_(at) {
+  INLINE explicit BlockSums(const ThreadMap& at) : at_(at) {
     UNROLL for (int i = 0; i < kShare; ++i) {
       if (at.launch.add_sums && address(i)) before_[i] = *in_global(address(i));
     }
@@ -106,15 +108,15 @@ class BlockSums {
     return elements<Real>(at_.work.sums) + (at_.first_row / kRows * kSums + index) * kHidden + unit;
   }
 
-  const Place& at_;
+  const ThreadMap& at_;
   Real before_[kShare] = {};
 };
 
-SHARING_KERNEL(run, kThreads, kSharingBlocks, Launch, launch) {
+SHARING_KERNEL(KERNEL_NAME, kThreads, kSharingBlocks, Launch, launch) {
   Shared& shared = shared_memory<Shared, SHARED_BYTES>();
   const BackwardCells cells(launch);
   const BlockSums block_sums(cells);
-  const Values recurrent = multiply(cells, shared.product);
+  const Values recurrent = multiply(cells, shared.gemm_out);
   cells.leave(recurrent);
 
   Values dz[kGates] = {}, dc{}, h{};
@@ -123,7 +125,7 @@ SHARING_KERNEL(run, kThreads, kSharingBlocks, Launch, launch) {
     if (!cells.active) continue;
     const UnitCell cell = cells.parameters.cell(v);
     const Real z[kGates] = {cells.z[0][v], cells.z[1][v], cells.z[2][v], cells.z[3][v]};
-    const UnitCell::Jacobian jacobian = cell.linearize(z, cells.entering[v]);
+    const UnitCell::Jacobian jacobian = cell.linearize(z, cells.c_prev[v]);
     Real unit_dz[kGates];
     dc[v] = cells.dc(v);
     cell.backward(jacobian, cells.dh(v, recurrent[v]), dc[v], unit_dz, sums[v]);

@@ -1,40 +1,40 @@
 // A block's 64 x kPaddedHidden share of W_hh, in the order in which its lanes hold it. Each of the
-// two warpgroups has half of the depth, and each of its warps 16 rows.
+// two warpgroups has half of K, and each of its warps 16 rows.
 #pragma once
 
-#include "cuda/kernels/chores.cuh"
-#include "cuda/kernels/wide/team.cuh"
+#include "cuda/kernels/support/aux_ops.cuh"
+#include "cuda/kernels/wide/cta_group.cuh"
 
 namespace lstm::cuda {
 
-constexpr int kSliceDepth = 16;  // of one wgmma
-constexpr int kSlices = kPaddedHidden / (2 * kSliceDepth);
+constexpr int kSliceK = 16;  // of one wgmma
+constexpr int kSlices = kPaddedHidden / (2 * kSliceK);
 
 using Pair = Pack<float, 2>;
 
 // Lane (g, q) holds rows 2g and 2g + 1 of its warp, which go in as wgmma's rows g and g + 8.
 INLINE u32 first_matrix_row() { return lane() / 4 * 2; }
-// Those two rows, at two consecutive depths.
+// A lane's two rows, at two consecutive k.
 using Patch = Pack<Pair, 2>;
 
-// Of one warp. Each row has a scale of its own.
+// One warp's weights. Each row has a scale of its own.
 struct Fragments {
   Words slices[kSlices][kWarp];
   Pair down[kWarp];
 
-  // Run by one block of `prepare` for each. patch_at(rank, warp of the group, k) gives the lane's
-  // Patch at depth k.
+  // One block of the packing kernel fills one Fragments. patch_at(rank, warp of the warpgroup, k)
+  // gives the lane's Patch at k.
   template <class PatchAt>
   static INLINE void pack(const Packing& packing, int block, const PatchAt& patch_at) {
-    static_assert(sizeof(Fragments) * kProductWarps * kBlocks == FRAGMENT_BYTES);
+    static_assert(sizeof(Fragments) * kGemmWarps * kBlocks == FRAGMENT_BYTES);
     constexpr int kPackWarps = kPackThreads / kWarp, kShare = ceil_div(kSlices, kPackWarps);
-    const int rank = block / kProductWarps, warp = block % 4, half = block / 4 % 2;
+    const int rank = block / kGemmWarps, warp = block % 4, half = block / 4 % 2;
     Patch patches[kShare][2];
     float peak[2] = {};
     UNROLL for (int i = 0; i < 2 * kShare; ++i) {
       const int slice = half * kSlices + min(i / 2 * kPackWarps + warp_index(), kSlices - 1);
       Patch& patch = patches[i / 2][i % 2];
-      patch = patch_at(rank, warp, slice * kSliceDepth + i % 2 * 8 + lane_index() % 4 * 2);
+      patch = patch_at(rank, warp, slice * kSliceK + i % 2 * 8 + lane_index() % 4 * 2);
       UNROLL for (int j = 0; j < 4; ++j) peak[j / 2] = raise_peak(peak[j / 2], patch[j / 2][j % 2]);
     }
     if constexpr (kScaled) share_peaks(peak);

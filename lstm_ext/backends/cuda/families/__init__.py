@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from lstm_ext.backends.cuda.families import normalized, projected, resident, stepwise, wide
+from lstm_ext.backends.cuda.families import normalized, persistent, projected, stepwise, wide
 from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
 
 
@@ -12,4 +12,4 @@ class Module(Protocol):
         """Every plan that serves the problem and fits the GPU, which may be none."""
 
 
-MODULES: tuple[Module, ...] = (resident, wide, projected, stepwise, normalized)
+MODULES: tuple[Module, ...] = (persistent, wide, projected, stepwise, normalized)

@@ -1,4 +1,4 @@
-"""Layer normalisation: a product and a launch for each step, with a block for each row."""
+"""Layer normalisation: a GEMM and a launch for each step, with a block for each row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class NormalizedPlan(StepPlan):
         return 2 * 4 * self.warps * self.real_bytes  # Means::Shared
 
     def kernel(self) -> Kernel:
-        return self.kernel_in("normalized", self.place_macros())
+        return self.kernel_in("normalized", self.map_macros())
 
     def describe(self) -> str:
         return f"one block of {32 * self.warps} threads for each row"

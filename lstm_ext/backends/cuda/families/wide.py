@@ -10,24 +10,24 @@ from lstm_ext.backends.cuda.kernel import Kernel
 from lstm_ext.backends.cuda.plan import Cost, Gpu, Plan, Problem, ceil_div
 
 LEAST_HIDDEN = 449  # pads to 512, the least that has been timed
-_UNITS, _TILE_ROWS, _GROUP_THREADS, _PRODUCT_WARPS = 16, 8, 128, 8
+_UNITS, _TILE_ROWS, _WARPGROUP_THREADS, _GEMM_WARPS = 16, 8, 128, 8
 # Phases, and tiles in each.
 SHAPES = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2), (3, 2), (4, 2), (2, 4)
 
 
 class StepTime(NamedTuple):
-    """Microseconds of a team's step. `depth` is the padded hidden size over 1024."""
+    """Microseconds of a CTA group's step. `size_k` is the padded hidden size over 1024."""
 
     fixed: float
-    by_depth: float
+    by_k: float
     by_tile: float
-    by_phase_depth: float  # for each tile of a phase
+    by_phase_k: float  # for each tile of a phase
 
 
-# By `backward`. Fitted to 16-bit timings on an H100, which docs/design/wide.md lists.
+# Indexed by `backward`. Fitted to the 16-bit timings on an H100 in docs/design/wide.md.
 _STEP_TIMES = StepTime(1.325, 0.378, 0.098, 0.218), StepTime(1.352, 0.865, 0.292, 0.0)
-# Estimates, not timings: scaling each sender's product, and one wgmma of few rows.
-_FACTORS_BY_DEPTH, _WGMMA_CYCLES = 0.25, 18
+# Estimates, not timings: scaling each sender's GEMM, and one wgmma of few rows.
+_FACTORS_BY_K, _WGMMA_CYCLES = 0.25, 18
 # With this few rows in all, the grid family won every timing. The two models are too close to tell.
 _FEW_ROWS, _FEW_ROWS_HANDICAP = 32, 2
 
@@ -36,7 +36,7 @@ _FEW_ROWS, _FEW_ROWS_HANDICAP = 32, 2
 class WidePlan(Plan):
     """The names are those of csrc/cuda/kernels/wide."""
 
-    resident = True
+    persistent = True
 
     phases: int
     phase_tiles: int
@@ -51,26 +51,26 @@ class WidePlan(Plan):
 
     @property
     def blocks(self) -> int:
-        """Backward's quarters are whole blocks. With factors, so are their halves."""
+        """Backward splits K between four blocks, and with scale factors each warpgroup's too."""
         multiple = 8 if self.has_factors else 4
         return ceil_div(self.problem.hidden, _UNITS * multiple) * multiple
 
     @property
-    def cell_groups(self) -> int:
+    def cell_warpgroups(self) -> int:
         return ceil_div(self.tiles, 4)
 
     @property
     def threads(self) -> int:
-        return (2 + self.cell_groups) * _GROUP_THREADS
+        return (2 + self.cell_warpgroups) * _WARPGROUP_THREADS
 
     @property
     def slices(self) -> int:
-        """Of 16 in depth, for each warpgroup. A slice takes four registers of each thread."""
+        """Slices of 16 in K, for each warpgroup. A slice takes four registers of each thread."""
         return self.blocks // 2
 
     @property
     def _least_cell_registers(self) -> int:
-        """A bound on what NVRTC needs for a tile's warp."""
+        """A bound on what NVRTC needs for a cell warp."""
         p = self.problem
         extras = (p.hidden < self.blocks * _UNITS) + (p.hidden % 4 > 0) + p.ragged + p.packed
         extras += p.resets + p.dropout + p.peephole + p.states + (p.dtype == "float32")
@@ -78,28 +78,28 @@ class WidePlan(Plan):
 
     @property
     def _working_registers(self) -> int:
-        """Those of a warp that multiplies, besides the weights."""
+        """The registers that a GEMM warp needs besides the weights."""
         return 26 + 4 * self.phase_tiles * (3 if self.has_factors else 1)
 
     @property
     def _register_pool(self) -> int:
-        """Those that a thread starts with, times the warpgroups."""
-        return 65536 // self.threads // 8 * 8 * (2 + self.cell_groups)
+        """The registers that a thread starts with, times the warpgroups."""
+        return 65536 // self.threads // 8 * 8 * (2 + self.cell_warpgroups)
 
     @property
-    def product_registers(self) -> int:
+    def gemm_registers(self) -> int:
         wanted = ceil_div(4 * self.slices + self._working_registers, 8) * 8 + 8
-        left = self._register_pool - self.cell_groups * self._least_cell_registers
+        left = self._register_pool - self.cell_warpgroups * self._least_cell_registers
         return min(wanted, left // 16 * 8)
 
     @property
     def cell_registers(self) -> int:
-        left = self._register_pool - 2 * self.product_registers
-        return min(168, left // self.cell_groups // 8 * 8)
+        left = self._register_pool - 2 * self.gemm_registers
+        return min(168, left // self.cell_warpgroups // 8 * 8)
 
     @property
     def held(self) -> int:
-        return min(self.slices, (self.product_registers - self._working_registers) // 4)
+        return min(self.slices, (self.gemm_registers - self._working_registers) // 4)
 
     @property
     def _tile_bytes(self) -> int:
@@ -118,10 +118,10 @@ class WidePlan(Plan):
 
     @property
     def fragment_bytes(self) -> int:
-        return self.blocks * _PRODUCT_WARPS * 32 * (self.slices * 16 + 8)
+        return self.blocks * _GEMM_WARPS * 32 * (self.slices * 16 + 8)
 
     @property
-    def wire_bytes(self) -> int:
+    def exchange_bytes(self) -> int:
         parts = 4 if self.problem.backward else 1
         operands = parts * (128 + 2 * self._tile_bytes) + 8 * self._factor_bytes
         partials = 2 * self.blocks * 8 * 512 * self.problem.backward
@@ -129,8 +129,8 @@ class WidePlan(Plan):
 
     def kernel(self) -> Kernel:
         macros = self.problem.macros(fuses_input=False) | self.choices(
-            *("blocks", "phases", "phase_tiles", "held", "product_registers"),
-            *("cell_registers", "shared_bytes", "fragment_bytes", "wire_bytes"),
+            *("blocks", "phases", "phase_tiles", "held", "gemm_registers"),
+            *("cell_registers", "shared_bytes", "fragment_bytes", "exchange_bytes"),
         )
         return self.kernel_in("wide", macros, arch_suffix="a")
 
@@ -138,15 +138,15 @@ class WidePlan(Plan):
         return Geometry(
             threads=self.threads,
             shared_bytes=self.shared_bytes,
-            team_blocks=self.blocks,
-            team_rows=self.tiles * _TILE_ROWS,
-            team_slots=self.tiles,
-            resident=True,
+            group_blocks=self.blocks,
+            group_rows=self.tiles * _TILE_ROWS,
+            group_slots=self.tiles,
+            persistent=True,
             cooperative=True,
-            teams_at_once=gpu.multiprocessors // self.blocks,
-            pack_blocks=self.blocks * _PRODUCT_WARPS,
+            groups_at_once=gpu.sm_count // self.blocks,
+            pack_blocks=self.blocks * _GEMM_WARPS,
             fragment_bytes=self.fragment_bytes,
-            wire_bytes=self.wire_bytes,
+            exchange_bytes=self.exchange_bytes,
         )
 
     def describe(self) -> str:
@@ -156,21 +156,21 @@ class WidePlan(Plan):
         )
 
     def step_microseconds(self) -> float:
-        time, depth = _STEP_TIMES[self.problem.backward], self.blocks * _UNITS / 1024
-        by_depth = time.by_depth + time.by_phase_depth * self.phase_tiles
-        by_depth += _FACTORS_BY_DEPTH * self.has_factors
-        products = 2 * self.slices * self.phases * _WGMMA_CYCLES / cost.CYCLES_PER_MICROSECOND
-        return max(products, time.fixed + time.by_tile * self.tiles + by_depth * depth)
+        time, size_k = _STEP_TIMES[self.problem.backward], self.blocks * _UNITS / 1024
+        by_k = time.by_k + time.by_phase_k * self.phase_tiles
+        by_k += _FACTORS_BY_K * self.has_factors
+        gemms = 2 * self.slices * self.phases * _WGMMA_CYCLES / cost.CYCLES_PER_MICROSECOND
+        return max(gemms, time.fixed + time.by_tile * self.tiles + by_k * size_k)
 
     def cost(self, gpu: Gpu) -> Cost:
         geometry = self.geometry(gpu)
         modelled = cost.StepCost(
             self.problem.directions,
-            geometry.team_rows,
-            geometry.teams_at_once,
+            geometry.group_rows,
+            geometry.groups_at_once,
             self.step_microseconds() * cost.CYCLES_PER_MICROSECOND,
             cost.traffic_cycles(self.problem, gpu, fuses_input=False),
-            cost.input_product_cycles(self.problem, gpu, fuses_input=False),
+            cost.input_gemm_cycles(self.problem, gpu, fuses_input=False),
         )
         few = _FEW_ROWS // self.problem.directions
         return lambda batch: modelled(batch) * (_FEW_ROWS_HANDICAP if batch <= few else 1)
@@ -185,5 +185,5 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[WidePlan]:
         return
     for shape in SHAPES:
         plan = WidePlan(problem, "wide", *shape)
-        if plan.blocks <= gpu.multiprocessors and plan.shared_bytes <= gpu.shared_bytes:
+        if plan.blocks <= gpu.sm_count and plan.shared_bytes <= gpu.shared_bytes:
             yield plan
