@@ -24,6 +24,8 @@ MODES = {
 FACTOR, ULPS = 2, 2
 # Two correct float64 programs differ by more than their rounding, since neither is the truth.
 FLOAT64_TOLERANCE = 1e-12
+# A norm divides by a row's spread, so one rounding can be most of an error. These scale its limits.
+LAYER_NORM_MARGINS = {"float32": 8, "tf32": 2, "float16": 2, "bfloat16": 2}
 BY_ROW = "y", "h_n", "c_n", "dx", "dh0", "dc0"
 
 
@@ -82,7 +84,8 @@ def measure(samples: Sequence[Any], device: str) -> tuple[dict[str, float], dict
         return ours, dict.fromkeys(ours, FLOAT64_TOLERANCE)
     theirs = errors([yardstick(sample, device) for sample in samples], truths)
     slack = ULPS * torch.finfo(MODES[mode]).eps
-    return ours, {name: FACTOR * theirs[name] + slack for name in ours}
+    margin = LAYER_NORM_MARGINS[mode] if samples[0].case.layer_norm else 1
+    return ours, {name: margin * (FACTOR * theirs[name] + slack) for name in ours}
 
 
 @contextmanager
