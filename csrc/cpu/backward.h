@@ -34,9 +34,10 @@ struct BackwardWeights {
   Array dx;  // where this direction's parallel_for of the input gradient goes
 };
 
-// The gradient of W_hh needs the h that fed each step. Unless y is at hand, that h appears only
-// when the step before it is differentiated, one turn later. So the last step of a chunk waits in
-// the margin of dz and `fed`, and joins the next chunk's product.
+// The gradient of W_hh pairs each token's dz with its h_prev. Where the gates were saved, y is not
+// kept, and h_prev is rebuilt only when the previous step is differentiated, one turn later. So the
+// last step of a chunk waits in rows of dz_ and h_prev_ below zero, and joins the next chunk's
+// GEMM.
 template <class Real>
 class BackwardWorker {
  public:
@@ -46,15 +47,19 @@ class BackwardWorker {
         gradients(partition, index % schedule.partitions_per_direction == 0),
         layer_(layer),
         d_(partition.direction),
-        gemm_(partition.threads, usage_of(layer), schedule.processor,
-              partition.chunk_size + partition.block_rows, max(kGates * layer.hidden, layer.input)),
+        gemm_(partition.threads, usage_of(layer), schedule.processor, partition.chunk_size,
+              max(kGates * layer.hidden, layer.input)),
+        gradient_gemm_(partition.threads, layer.dtype, partition.chunk_size + partition.block_rows,
+                       max(layer.hidden, layer.input)),
         weights_(weights),
         vectors_(weights_.gates.vectors),
         rebuilds_h_(d_.gates && d_.gradients.hh),
         shares_dz_(sums_gemms(layer.kind) && !layer.normalized()),
         x_(partition.chunk_size, layer.input),
         h_prev_(partition.chunk_size, layer.output, partition.block_rows),
-        z_(d_.gates ? 0 : partition.chunk_size, weights_.gates.padded_width()),
+        input_gates_(d_.gates ? 0 : partition.chunk_size, weights.gates.gemm_columns()),
+        recurrent_gates_(d_.gates ? 0 : partition.chunk_size, weights.gates.gemm_columns()),
+        recomputed_(d_.gates ? 0 : partition.chunk_size, layer.gate_width()),
         dz_(partition.chunk_size, weight_blocks(layer.kind) * layer.hidden, partition.block_rows),
         own_input_dz_(shares_dz_ ? 0 : partition.chunk_size,
                       weight_blocks(layer.kind) * layer.hidden),
@@ -76,11 +81,9 @@ class BackwardWorker {
         gather_operands(tokens);
         partition.for_each_step([&](i64 t, i64 first, i64 rows) {
           if (layer_.projected()) unproject(t, first, rows);
-          partition.threads.parallel_slices(rows, 100 * rows * vectors_,
-                                            [&](int slice, i64 begin, i64 end) {
-                                              for (i64 slot = begin; slot < end; ++slot)
-                                                differentiate(first + slot, slot, slice);
-                                            });
+          partition.threads.parallel_slices(
+              rows, 100 * rows * vectors_,
+              [&](int slice, i64 begin, i64 end) { differentiate(first, begin, end, slice); });
           carry_dh(t, first, rows);
         });
         gradients.close_chunk();
@@ -114,7 +117,7 @@ class BackwardWorker {
 
   // Whether the h that feeds a token comes from a token that is still to be differentiated.
   bool awaits_h(i64 index) const {
-    const auto [t, slot] = partition.tokens[index];
+    const auto [t, slot, token] = partition.tokens[index];
     const Track& track = partition.block[slot];
     return rebuilds_h_ && t != track.first() && !track.is_reset(layer_.sequence, t);
   }
@@ -127,7 +130,7 @@ class BackwardWorker {
       next_row_[index] = std::exchange(pending_row_[partition.tokens[index].slot], token);
     }
     partition.for_each(tokens, 4 * (layer_.input + layer_.output), [&](i64 index) {
-      const auto [t, slot] = partition.tokens[index];
+      const auto [t, slot, token] = partition.tokens[index];
       if (recompute || d_.gradients.ih) {
         read_row<Real>(x_[index], layer_.x + partition.element(layer_.x_strides, index),
                        layer_.input);
@@ -144,19 +147,11 @@ class BackwardWorker {
 
   void recompute_gates(i64 tokens) {
     const GateWeights<Real>& gates = weights_.gates;
-    gemm_.multiply(x_, 0, tokens, gates.input, false, gates.into_slots(z_, 0, 0));
-    if (layer_.normalized()) {
-      return gemm_.multiply(h_prev_, 0, tokens, gates.recurrent, false,
-                            gates.into_slots(z_, 0, kGates));
-    }
-    gemm_.multiply(
-        h_prev_, 0, tokens, gates.recurrent, false,
-        [&](i64 index, i64 panel, PanelRow<Real>& sums) {
-          V z[kGates], *const stored = z_[index] + panel;
-          with_kind(layer_.kind,
-                    [&](auto kind) { gates.template join<kind.value>(z, stored, vectors_, sums); });
-          UNROLL for (int gate = 0; gate < kGates; ++gate) stored[gate * vectors_] = z[gate];
-        });
+    gemm_.multiply(x_, tokens, gates.input, input_gates_);
+    gemm_.multiply(h_prev_, tokens, gates.recurrent, recurrent_gates_);
+    partition.for_each(tokens, 4 * layer_.gate_width(), [&](i64 index) {
+      gates.save(recomputed_.array(index), input_gates_[index], recurrent_gates_[index]);
+    });
   }
 
   // The gradient of a step's output: what the next step sent back, plus dy.
@@ -172,76 +167,131 @@ class BackwardWorker {
         dh_total_[first + slot][v] = total_dh(dy, slot, v);
       }
     });
-    gemm_.multiply(dh_total_, first, rows, weights_.unprojection, t % 2,
-                   into_rows(d_unprojected_, vectors_ * kLanes<Real>));
+    gemm_.multiply(dh_total_.from(first), rows, weights_.unprojection, d_unprojected_, t % 2);
   }
 
-  // A normalised row is read all at once, and then nothing is for a long time.
+  // Where the cell's output for a token goes, or null if nothing needs it.
+  INLINE V* rebuilt_h(i64 index) const {
+    if (layer_.projected()) return unprojected_[index];
+    return next_row_[index] ? h_prev_[*next_row_[index]] : nullptr;
+  }
+
+  // Takes dh and dc to dz for slots [begin, end) of the step whose first token is `first`.
+  void differentiate(i64 first, i64 begin, i64 end, int slice) const {
+    for (i64 slot = begin; d_.dc_steps && slot < end; ++slot) {
+      const Array dc =
+          d_.dc_steps + partition.token(first + slot) * layer_.directions * layer_.hidden;
+      for (i64 v = 0; v < vectors_; ++v) dc_[slot][v] += units(dc, v);
+    }
+    if (layer_.normalized()) {
+      for (i64 slot = begin; slot < end; ++slot)
+        differentiate_normalized(first + slot, slot, slice);
+    } else {
+      with_kind(layer_.kind,
+                [&](auto kind) { differentiate_cells<kind.value>(first, begin, end, slice); });
+    }
+  }
+
+  INLINE V units(Array row, i64 v) const {
+    return load<Real>(row, v * kLanes<Real>, layer_.hidden - v * kLanes<Real>);
+  }
+
+  template <CellKind Kind>
+  void differentiate_cells(i64 first, i64 begin, i64 end, int slice) const {
+    using Values = Bundle<Real>;
+    // Copies, which the compiler need not load again after each store.
+    const bool saved = bool(d_.gates), projected = layer_.projected();
+    const Rows<Real> dh_rows = projected ? d_unprojected_ : dh_, dc_rows = dc_;
+    const Rows<Real> recurrent_dz = dz_.from(first), input_dz = this->input_dz().from(first);
+    const Array gates = saved ? d_.gates : recomputed_.array(first), cells = d_.cells;
+    const Array dy = projected ? Array{} : d_.dy;
+    const i64 hidden = layer_.hidden;
+    const i64 gate_stride = saved ? layer_.gate_stride() : recomputed_.stride * kLanes<Real>;
+    const Token* const tokens = &partition.tokens[first];
+    const Dtype dtype = layer_.dtype;
+    const auto totals = gradients.cell_sums(slice);
+    for_each_bundle<Real>(begin, end, 0, vectors_, [&](const Places<Real>& at) LAMBDA_INLINE {
+      Values z[kGates], c_prev, dh, dc, dz[kGates], sums[kSums] = {};
+      LOOP for (int i = 0; i < at.kSize; ++i) {
+        const i64 slot = at.slot[i], token = tokens[slot].index, unit = at.v[i] * kLanes<Real>,
+                  count = hidden - unit;
+        dc[i] = dc_rows[slot][at.v[i]];
+        with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
+          UNROLL for (int gate = 0; gate < kGates; ++gate) {
+            z[gate][i] = access.load(
+                gates, (saved ? token : slot) * gate_stride + gate * hidden + unit, count);
+          }
+          c_prev[i] = access.load(cells, token * hidden + unit, count);
+          const V carried = dh_rows[slot][at.v[i]];
+          dh[i] = dy ? carried +
+                           access.load(
+                               dy, partition.element(layer_.dy_strides, first + slot) + unit, count)
+                     : carried;
+        });
+      }
+      const auto cell = weights_.gates.template cell<Bundled<Real>, Kind>(at);
+      const auto jacobian = cell.linearize(z, c_prev);
+      cell.backward(jacobian, dh, dc, dz, sums);
+      const Values h = jacobian.h;
+      UNROLL for (int i = 0; i < at.kSize; ++i) {
+        if (i >= at.count) break;
+        const i64 slot = at.slot[i], v = at.v[i], unit = v * kLanes<Real>;
+        dc_rows[slot][v] = dc[i];
+        if (V* const to = rebuilt_h(first + slot)) to[v] = h[i];
+        UNROLL for (int sum = 0; sum < kSums; ++sum) {
+          if (sum < kGates || cell.has_peephole) totals[v][sum] += sums[sum][i];
+        }
+        with_access<Real>(kDtypeOf<Real>, hidden - unit, [&](auto access) LAMBDA_INLINE {
+          UNROLL for (int gate = 0; gate < kGates; ++gate) {
+            const auto write = [&](Rows<Real> to, int block) LAMBDA_INLINE {
+              if (block >= 0)
+                access.store(to.array(slot), block * hidden + unit, hidden - unit, dz[gate][i]);
+            };
+            write(recurrent_dz, recurrent_block(Kind, gate));
+            if (!sums_gemms(Kind)) write(input_dz, input_block(Kind, gate));
+          }
+        });
+      }
+    });
+  }
+
+  // A normalised row's gates are all read at once, too briefly for the hardware prefetcher.
   void prefetch_gates(i64 index) const {
     if (!d_.gates || index >= i64(partition.tokens.size())) return;
-    const Array gates = d_.gates + partition.token(index) * layer_.gate_width();
+    const Array gates = d_.gates + partition.token(index) * layer_.gate_stride();
     for (i64 byte = 0; byte < layer_.gate_width() * size_of(gates.dtype); byte += kCacheLine) {
       __builtin_prefetch(static_cast<const char*>(gates.data) + byte);
     }
   }
 
-  void differentiate(i64 index, i64 slot, int slice) {
-    const GateWeights<Real>& gates = weights_.gates;
+  void differentiate_normalized(i64 index, i64 slot, int slice) const {
     const i64 token = partition.token(index), hidden = layer_.hidden;
-    const bool projected = layer_.projected();
-    const Array saved = d_.gates ? d_.gates + token * gates.slots * hidden : z_.array(index);
-    const i64 gate_stride = d_.gates ? hidden : vectors_ * kLanes<Real>;
+    const Array saved =
+        d_.gates ? d_.gates + token * layer_.gate_stride() : recomputed_.array(index);
     const Array dy = d_.dy + partition.element(layer_.dy_strides, index);
-    const auto part = [hidden](Array row, i64 first, i64 v) {
-      return load<Real>(row, first + v * kLanes<Real>, hidden - v * kLanes<Real>);
-    };
-    const auto c_prev = [&, cells = d_.cells + token * hidden](i64 v) { return part(cells, 0, v); };
-    const auto dh = [&](i64 v) {
-      return projected ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
-    };
-    V *const dc = dc_[slot], *const h = projected          ? unprojected_[index]
-                                        : next_row_[index] ? h_prev_[*next_row_[index]]
-                                                           : nullptr;
-    const Array recurrent_dz = dz_.array(index), input_dz = this->input_dz().array(index);
-    const auto sums = gradients.cell_sums(slice);
-    if (const Array dc_step = d_.dc_steps + token * layer_.directions * hidden) {
-      for (i64 v = 0; v < vectors_; ++v) dc[v] += part(dc_step, 0, v);
-    }
-
-    if (layer_.normalized()) {
-      V* const products = normalizing_[slice];
-      prefetch_gates(index + 1);
-      for (int block = 0; block < gates.slots; ++block) {
-        read_row<Real>(products + block * vectors_, saved + block * gate_stride, hidden);
-      }
-      return NormalizedRow(gates, hidden, products)
-          .backward(c_prev, dh, dc, sums, gradients.gain_sums(slice),
-                    products + gates.slots * vectors_, h, input_dz, recurrent_dz);
-    }
-    with_kind(layer_.kind, [&](auto kind) {
+    V *const input = normalizing_[slice], *const recurrent = input + kGates * vectors_;
+    prefetch_gates(index + 1);
+    for (int gate = 0; gate < kGates; ++gate) {
+      const Array from_input = saved + gate * hidden, from_h = from_input + kGates * hidden;
       for (i64 v = 0; v < vectors_; ++v) {
-        const auto cell = gates.template cell<kind.value>(v);
-        V z[kGates], dz[kGates];
-        UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] =
-            part(saved, gate * gate_stride, v);
-        const auto jacobian = cell.linearize(z, c_prev(v));
-        cell.backward(jacobian, dh(v), dc[v], dz, sums[v]);
-        UNROLL for (int gate = 0; gate < kGates; ++gate) {
-          const i64 unit = v * kLanes<Real>;
-          const auto write = [&](Array to, int block) {
-            if (block >= 0) store<Real>(to, block * hidden + unit, hidden - unit, dz[gate]);
-          };
-          write(recurrent_dz, recurrent_block(kind, gate));
-          if (!sums_gemms(kind)) write(input_dz, input_block(kind, gate));
-        }
-        if (h) h[v] = jacobian.h;
+        input[v * kGates + gate] = units(from_input, v);
+        recurrent[v * kGates + gate] = units(from_h, v);
       }
-    });
+    }
+    const auto c_prev = [&, cells = d_.cells + token * hidden](i64 v) { return units(cells, v); };
+    const auto dh = [&](i64 v) {
+      return layer_.projected() ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
+    };
+    NormalizedRow(weights_.gates, input, recurrent)
+        .backward(c_prev, dh, dc_[slot], gradients.cell_sums(slice), gradients.gain_sums(slice),
+                  recurrent + kGates * vectors_, rebuilt_h(index), input_dz().array(index),
+                  dz_.array(index));
   }
 
   // Takes dh through the recurrent weights, then dropout and resets, to the step before.
   void carry_dh(i64 t, i64 first, i64 rows) {
-    gemm_.multiply(dz_, first, rows, weights_.recurrent, t % 2, into_rows(dh_, layer_.output));
+    gemm_.multiply(dz_.from(first), rows, weights_.recurrent, dh_, t % 2);
+    if (!d_.keep && !layer_.sequence.resets) return;
     for (i64 slot = 0; slot < rows; ++slot) {
       partition.drop(dh_.scalars(slot), slot);
       if (partition.block[slot].is_reset(layer_.sequence, t)) {
@@ -252,27 +302,32 @@ class BackwardWorker {
   }
 
   void take_input_gradients(i64 tokens) {
-    gemm_.multiply(input_dz(), 0, tokens, weights_.input, false,
-                   into<Real>(layer_.input, false, [&](i64 index) {
-                     return weights_.dx + partition.token(index) * layer_.input;
-                   }));
-    gradients.ih.add(gemm_, input_dz(), x_, 0, tokens);
+    gradients.ih.add(gradient_gemm_, input_dz(), x_, tokens);
+    if (!weights_.dx) return;
+    const Matrix<Real>& dx = x_;  // which has had its last use
+    gemm_.multiply(input_dz(), tokens, weights_.input, dx);
+    partition.for_each(tokens, 2 * layer_.input, [&](i64 index) {
+      write_row<Real>(weights_.dx + partition.token(index) * layer_.input, dx[index], layer_.input);
+    });
   }
 
   void take_recurrent_gradients(i64 tokens) {
-    gradients.hr.add(gemm_, dh_total_, unprojected_, 0, tokens);
-    gemm_.multiply(unprojected_, 0, tokens, weights_.projection, false,
-                   into<Real>(layer_.output, false, [&](i64 index) {
-                     return next_row_[index] ? h_prev_.array(*next_row_[index]) : Array{};
-                   }));
-    partition.for_each(d_.keep ? tokens : 0, 4 * layer_.output, [&](i64 index) {
-      if (next_row_[index])
-        partition.drop(h_prev_.scalars(*next_row_[index]), partition.tokens[index].slot);
-    });
+    gradients.hr.add(gradient_gemm_, dh_total_, unprojected_, tokens);
+    const Matrix<Real>& projected = dh_total_;  // which has had its last use
+    gemm_.multiply(unprojected_, tokens, weights_.projection, projected);
+    partition.for_each(d_.keep || layer_.projected() ? tokens : 0, 4 * layer_.output,
+                       [&](i64 index) {
+                         if (!next_row_[index]) return;
+                         const i64 row = *next_row_[index];
+                         if (layer_.projected())
+                           write_row<Real>(h_prev_.array(row), projected[index], layer_.output);
+                         partition.drop(h_prev_.scalars(row), partition.tokens[index].slot);
+                       });
     i64 ready = tokens;
     for (i64 slot = 0; slot < partition.rows; ++slot)
       ready = min(ready, pending_row_[slot].value_or(tokens));
-    gradients.hh.add(gemm_, dz_, h_prev_, -waiting_, waiting_ + ready);
+    gradients.hh.add(gradient_gemm_, dz_.from(-waiting_), h_prev_.from(-waiting_),
+                     waiting_ + ready);
     waiting_ = tokens - ready;
     for (i64 index = ready; index < tokens; ++index) {
       dz_.copy(index, index - tokens);
@@ -289,18 +344,19 @@ class BackwardWorker {
   const Layer& layer_;
   const Direction& d_;
   Gemm<Real> gemm_;
+  GradientGemm<Real> gradient_gemm_;
   const BackwardWeights<Real>& weights_;
   const i64 vectors_;
   const bool rebuilds_h_;
-  const bool shares_dz_;  // whether both products have the same gradient, the recurrent one's dz_
-  Matrix<Real> x_, h_prev_, z_, dz_, own_input_dz_, dh_total_,
-      unprojected_;                           // by token of the chunk
-  Matrix<Real> dh_, dc_, d_unprojected_;      // by slot of the group
-  Matrix<Real> normalizing_;                  // by slice of the threads
-  std::vector<std::optional<i64>> next_row_;  // by token: the row of h_prev_ that its h goes to
-  std::vector<std::optional<i64>>
-      pending_row_;  // by slot: the row of h_prev_ that awaits its next h
-  i64 waiting_ = 0;  // tokens in the margin
+  const bool shares_dz_;  // whether dz_ is the gradient of W_ih x as well as of W_hh h
+  // A row for each token of the chunk.
+  Matrix<Real> x_, h_prev_, input_gates_, recurrent_gates_, recomputed_, dz_, own_input_dz_,
+      dh_total_, unprojected_;
+  Matrix<Real> dh_, dc_, d_unprojected_;         // a row for each slot of the block
+  Matrix<Real> normalizing_;                     // a row for each slice of the thread group
+  std::vector<std::optional<i64>> next_row_;     // by token: the row of h_prev_ that its h goes to
+  std::vector<std::optional<i64>> pending_row_;  // by slot: the row of h_prev_ still to be filled
+  i64 waiting_ = 0;                              // the tokens in rows below zero
 };
 
 template <class Real>

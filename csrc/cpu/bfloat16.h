@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/storage.h"
+#include "system.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
@@ -11,24 +12,19 @@ template <class Real>
 constexpr bool kMayPair = std::is_same_v<Real, float>;
 
 // Intel's processors have the instruction too, but run it no faster than float32.
-inline bool pairs_pay(Dtype dtype) {
-  return dtype == Dtype::kBfloat16 && __builtin_cpu_supports("avx512bf16") &&
-         __builtin_cpu_is("amd");
+inline bool multiplies_pairs(Dtype dtype) {
+  return dtype == Dtype::kBfloat16 && system::cpu().avx512_bf16 && system::cpu().amd;
 }
 
 INLINE Floats add_pair_products(Floats sum, Floats a, Floats b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
-
-INLINE Floats add_pair_products(Floats sum, float pair, Floats pairs) {
-  return add_pair_products(sum, _mm512_set1_ps(pair), pairs);
-}
 #else
 template <class Real>
 constexpr bool kMayPair = false;
 
-inline bool pairs_pay(Dtype) { return false; }
+inline bool multiplies_pairs(Dtype) { return false; }
 #endif
 
 // Pairs each element of a row with the next one, or with zero.

@@ -17,9 +17,9 @@ struct ForwardWeights {
       matrix->pack(part, parts);
   }
 
-  // From the layer's store, already packed.
+  // The packed weights in the layer's store, which the first call makes.
   static const ForwardWeights& stored(const Layer& layer, const Weights& w) {
-    static const char kForm = 0;  // one for each instruction set
+    static const char kForm = 0;  // its address tells this instruction set's entry from the others'
     return layer.store->get<ForwardWeights>({w.hh.data, &kForm}, [&] {
       const auto made = std::make_shared<ForwardWeights>(layer, w);
       made->pack(0, 1);
@@ -40,13 +40,13 @@ class ForwardWorker {
         layer_(layer),
         d_(partition.direction),
         gemm_(partition.threads, usage_of(layer), schedule.processor, partition.chunk_size,
-              max(kGates * layer.hidden, layer.input)),
+              max(layer.hidden, layer.input)),
         weights_(weights),
         x_(partition.chunk_size, layer.input),
-        z_(partition.chunk_size, weights_.gates.padded_width()),
-        h_(partition.block_rows, layer.output),
+        input_gates_(partition.chunk_size, weights.gates.gemm_columns()),
+        recurrent_gates_(partition.block_rows, weights.gates.gemm_columns()),
+        h_{{partition.block_rows, layer.output}, {partition.block_rows, layer.output}},
         c_(partition.block_rows, layer.hidden),
-        h_prev_(partition.block_rows, layer.output),
         unprojected_(layer.projected() ? partition.block_rows : 0, layer.hidden) {}
 
   void run() {
@@ -59,11 +59,11 @@ class ForwardWorker {
       partition.for_each_chunk(d_.reverse, [&](i64 tokens) {
         multiply_inputs(tokens);
         partition.for_each_step([&](i64 t, i64 first, i64 rows) {
-          partition.for_each(rows, 4 * layer_.hidden, [&](i64 slot) { enter(t, slot); });
+          if (layer_.sequence.resets || d_.keep) {
+            partition.for_each(rows, 2 * layer_.hidden, [&](i64 slot) { reset_and_drop(t, slot); });
+          }
           layer_.normalized() ? update_normalized(t, first, rows) : update(t, first, rows);
-          if (layer_.projected()) project(t, rows);
-          partition.for_each(rows, (d_.gates ? 20 : 4) * layer_.hidden,
-                             [&](i64 slot) { emit(first + slot, slot); });
+          if (layer_.projected()) project(t, first, rows);
         });
       });
       for (i64 slot = 0; slot < partition.rows; ++slot) close_row(slot);
@@ -75,92 +75,130 @@ class ForwardWorker {
  private:
   using V = Vector<Real>;
 
+  // Threads write a step's h while others still read the last one, so even and odd steps swap two
+  // matrices. That holds in both directions, and a row that is not active is left alone.
+  const Matrix<Real>& h_before(i64 t) const { return h_[t & 1]; }
+  const Matrix<Real>& h_after(i64 t) const { return h_[~t & 1]; }
+  const Matrix<Real>& cell_output(i64 t) const {
+    return layer_.projected() ? unprojected_ : h_after(t);
+  }
+
   void open_row(i64 slot) {
     const i64 row = partition.origin(slot), output = layer_.output;
-    read_row<Real>(h_[slot], d_.h0 + row * output, output);
+    V* const h = h_before(partition.block[slot].first())[slot];
+    read_row<Real>(h, d_.h0 + row * output, output);
     read_row<Real>(c_[slot], d_.c0 + row * layer_.hidden, layer_.hidden);
-    write_row<Real>(d_.h0_copy + row * output, h_[slot], output);
+    write_row<Real>(d_.h0_copy + row * output, h, output);
     write_row<Real>(d_.c0_copy + row * layer_.hidden, c_[slot], layer_.hidden);
   }
 
   void close_row(i64 slot) {
-    write_row<Real>(d_.h_n + partition.origin(slot) * layer_.output, h_[slot], layer_.output);
-    write_row<Real>(d_.c_n + partition.origin(slot) * layer_.hidden, c_[slot], layer_.hidden);
+    const i64 row = partition.origin(slot);
+    write_row<Real>(d_.h_n + row * layer_.output, h_after(partition.block[slot].last())[slot],
+                    layer_.output);
+    write_row<Real>(d_.c_n + row * layer_.hidden, c_[slot], layer_.hidden);
   }
 
   void multiply_inputs(i64 tokens) {
     const i64 input = layer_.input;
+    const Array copy = partition.direction_index == 0 ? layer_.x_copy : Array{};
     partition.for_each(tokens, 4 * input, [&](i64 index) {
       read_row<Real>(x_[index], layer_.x + partition.element(layer_.x_strides, index), input);
-      if (partition.direction_index == 0)
-        write_row<Real>(layer_.x_copy + partition.token(index) * input, x_[index], input);
+      if (copy) write_row<Real>(copy + partition.token(index) * input, x_[index], input);
     });
-    gemm_.multiply(x_, 0, tokens, weights_.gates.input, false, weights_.gates.into_slots(z_, 0, 0));
+    gemm_.multiply(x_, tokens, weights_.gates.input, input_gates_);
   }
 
-  // Applies resets and dropout to the state that enters step t.
-  void enter(i64 t, i64 slot) {
-    const Track& track = partition.block[slot];
-    const bool reset = track.is_reset(layer_.sequence, t);
-    if (reset) c_.zero(slot);
-    read_row<Real>(h_prev_[slot], reset ? Array{} : h_.array(slot), layer_.output);
-    partition.drop(h_prev_.scalars(slot), slot);
-    write_row<Real>(d_.cells + layer_.sequence.token(t, track.row) * layer_.hidden, c_[slot],
-                    layer_.hidden);
+  // Applies resets and recurrent dropout to the state that enters step t.
+  void reset_and_drop(i64 t, i64 slot) {
+    if (partition.block[slot].is_reset(layer_.sequence, t)) {
+      h_before(t).zero(slot);
+      c_.zero(slot);
+    }
+    partition.drop(h_before(t).scalars(slot), slot);
   }
-
-  const Matrix<Real>& cell_output() const { return layer_.projected() ? unprojected_ : h_; }
 
   void update(i64 t, i64 first, i64 rows) {
-    const GateWeights<Real>& gates = weights_.gates;
-    const Matrix<Real>& h = cell_output();
-    const bool saving = bool(d_.gates);
-    with_kind(layer_.kind, [&](auto kind) {
-      gemm_.multiply(
-          h_prev_, 0, rows, gates.recurrent, t % 2, [&](i64 slot, i64 panel, PanelRow<Real>& sums) {
-            V* const stored = z_[first + slot] + panel;
-            const i64 stride = gates.vectors;
-            V z[kGates];
-            gates.template join<kind.value>(z, stored, stride, sums);
-            const auto step = gates.template cell<kind.value>(panel).forward(z, c_[slot][panel]);
-            c_[slot][panel] = step.c;
-            h[slot][panel] = step.h;
-            UNROLL for (int gate = 0; gate < kGates; ++gate) {
-              if (saving) stored[gate * stride] = z[gate];
-            }
-          });
+    gemm_.multiply_gates(h_before(t), rows, weights_.gates.recurrent, recurrent_gates_, t % 2,
+                         [&](i64 begin, i64 end) {
+                           with_kind(layer_.kind, [&](auto kind) {
+                             update_cells<kind.value>(t, first, rows, begin, end);
+                           });
+                         });
+  }
+
+  // Vectors [begin, end) of the units. Results go to the tensors from here, so that the traffic to
+  // memory overlaps the arithmetic.
+  template <CellKind Kind>
+  void update_cells(i64 t, i64 first, i64 rows, i64 begin, i64 end) const {
+    using Values = Bundle<Real>;
+    // Copies, which the compiler need not load again after each store.
+    const Rows<Real> input = input_gates_.from(first), recurrent = recurrent_gates_;
+    const Rows<Real> h = cell_output(t), c = c_;
+    const Token* const tokens = &partition.tokens[first];
+    const Array y = layer_.projected() ? Array{} : d_.y;
+    const Array gates = d_.gates, cells = d_.cells, c_steps = d_.c_steps;
+    const i64 hidden = layer_.hidden, gate_stride = layer_.gate_stride(),
+              stride = layer_.directions * hidden;
+    const Dtype dtype = layer_.dtype;
+    for_each_bundle<Real>(0, rows, begin, end, [&](const Places<Real>& at) LAMBDA_INLINE {
+      Values z[kGates];
+      UNROLL for (int gate = 0; gate < kGates; ++gate) {
+        z[gate] = Values::of([&](int i) LAMBDA_INLINE {
+          return gate_value(Kind, gate, at.v[i], input[at.slot[i]], recurrent[at.slot[i]]);
+        });
+      }
+      const Values c_prev = Values::of([&](int i) LAMBDA_INLINE { return c[at.slot[i]][at.v[i]]; });
+      const auto step = weights_.gates.template cell<Bundled<Real>, Kind>(at).forward(z, c_prev);
+      const Values new_c = step.c, new_h = step.h;
+      LOOP for (int i = 0; i < at.count; ++i) {
+        const i64 token = tokens[at.slot[i]].index, unit = at.v[i] * kLanes<Real>,
+                  count = hidden - unit;
+        c[at.slot[i]][at.v[i]] = new_c[i];
+        h[at.slot[i]][at.v[i]] = new_h[i];
+        with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
+          if (y) access.store(y, token * stride + unit, count, new_h[i]);
+          if (c_steps) access.store(c_steps, token * stride + unit, count, new_c[i]);
+          if (cells) access.store(cells, token * hidden + unit, count, c_prev[i]);
+          if (!gates) return;
+          UNROLL for (int gate = 0; gate < kGates; ++gate) {
+            access.store(gates, token * gate_stride + gate * hidden + unit, count, z[gate][i]);
+          }
+        });
+      }
     });
   }
 
   void update_normalized(i64 t, i64 first, i64 rows) {
     const GateWeights<Real>& gates = weights_.gates;
-    gemm_.multiply(h_prev_, 0, rows, gates.recurrent, t % 2, gates.into_slots(z_, first, kGates));
-    partition.for_each(rows, 120 * layer_.hidden, [&](i64 slot) {
-      NormalizedRow(gates, layer_.hidden, z_[first + slot]).forward(c_[slot], cell_output()[slot]);
+    gemm_.multiply(h_before(t), rows, gates.recurrent, recurrent_gates_, t % 2);
+    partition.for_each(rows, 140 * layer_.hidden, [&](i64 slot) {
+      const i64 token = partition.token(first + slot), hidden = layer_.hidden;
+      const V *const input = input_gates_[first + slot], *const recurrent = recurrent_gates_[slot];
+      write_row<Real>(d_.cells + token * hidden, c_[slot], hidden);
+      NormalizedRow(gates, input, recurrent).forward(c_[slot], cell_output(t)[slot]);
+      if (d_.gates) gates.save(d_.gates + token * layer_.gate_stride(), input, recurrent);
+      write_row<Real>(d_.c_steps + token * layer_.directions * hidden, c_[slot], hidden);
+      if (!layer_.projected()) write_output(t, first, slot);
     });
   }
 
-  void project(i64 t, i64 rows) {
-    gemm_.multiply(unprojected_, 0, rows, weights_.projection, t % 2, into_rows(h_, layer_.output));
+  void project(i64 t, i64 first, i64 rows) {
+    gemm_.multiply(unprojected_, rows, weights_.projection, h_after(t), t % 2);
+    partition.for_each(rows, 2 * layer_.output, [&](i64 slot) { write_output(t, first, slot); });
   }
 
-  void emit(i64 index, i64 slot) {
-    const GateWeights<Real>& gates = weights_.gates;
-    const i64 token = partition.token(index), hidden = layer_.hidden;
-    write_row<Real>(d_.y + token * layer_.y_stride(), h_[slot], layer_.output);
-    write_row<Real>(d_.c_steps + token * layer_.directions * hidden, c_[slot], hidden);
-    for (int part = 0; d_.gates && part < gates.slots; ++part) {
-      write_row<Real>(d_.gates + (token * gates.slots + part) * hidden,
-                      z_[index] + part * gates.vectors, hidden);
-    }
+  void write_output(i64 t, i64 first, i64 slot) const {
+    write_row<Real>(d_.y + partition.token(first + slot) * layer_.y_stride(), h_after(t)[slot],
+                    layer_.output);
   }
 
   const Layer& layer_;
   const Direction& d_;
   Gemm<Real> gemm_;
   const ForwardWeights<Real>& weights_;
-  Matrix<Real> x_, z_;                         // by token of the chunk
-  Matrix<Real> h_, c_, h_prev_, unprojected_;  // by slot of the group
+  Matrix<Real> x_, input_gates_;                           // a row for each token of the chunk
+  Matrix<Real> recurrent_gates_, h_[2], c_, unprojected_;  // a row for each slot of the block
 };
 
 template <class Real>
@@ -173,9 +211,9 @@ void forward(const Layer& layer, Processor processor) {
     const Direction& d = layer.direction[direction_index];
     weights[direction_index] = layer.store ? &ForwardWeights<Real>::stored(layer, d.weights)
                                            : &own[direction_index].emplace(layer, d.weights);
-    prefer_huge_pages(d.gates, tokens * layer.gate_width());
     prefer_huge_pages(d.cells, tokens * layer.hidden);
   }
+  prefer_huge_pages(layer.direction[0].gates, tokens * layer.gate_stride());
   prefer_huge_pages(layer.x_copy, tokens * layer.input);
   prefer_huge_pages(layer.direction[0].y, tokens * layer.y_stride());
   prefer_huge_pages(layer.direction[0].c_steps, tokens * layer.directions * layer.hidden);

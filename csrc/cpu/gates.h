@@ -12,38 +12,54 @@ struct Gains {
   Vector<Real> input[kGates], recurrent[kGates], cell, cell_bias;
 };
 
-template <class Real>
-struct GateWeights {
-  using V = Vector<Real>;
-  using VectorCell = Cell<Simd<Real>>;
+// Calls visit with the kind as a compile-time constant.
+template <class Visit>
+INLINE void with_kind(CellKind kind, const Visit& visit) {
+  if (kind == CellKind::kGru) return visit(std::integral_constant<CellKind, CellKind::kGru>());
+  visit(std::integral_constant<CellKind, CellKind::kLstm>());
+}
 
-  // Without `with_products` only the cells are prepared.
-  GateWeights(const Layer& layer, const Weights& w, bool with_products)
-      : vectors(vectors_for<Real>(layer.hidden)),
-        slots(layer.normalized() ? 2 * kGates : kGates),
+// One gate of vector v of the units, from a token's rows of W_ih x and W_hh h.
+template <class V>
+INLINE V gate_value(CellKind kind, int gate, i64 v, const V* input, const V* recurrent) {
+  const int from_input = input_block(kind, gate), from_h = recurrent_block(kind, gate);
+  const i64 at = v * weight_blocks(kind);
+  return from_input < 0 ? recurrent[at + from_h]
+         : from_h < 0   ? input[at + from_input]
+                        : input[at + from_input] + recurrent[at + from_h];
+}
+
+template <class Real>
+class GateWeights {
+ public:
+  using V = Vector<Real>;
+
+  // Without `with_gemms`, the matrices are left out.
+  GateWeights(const Layer& layer, const Weights& w, bool with_gemms)
+      : hidden(layer.hidden),
+        vectors(vectors_for<Real>(hidden)),
         kind(layer.kind),
-        memory_(vectors * (sizeof(VectorCell) + (w.ln_ih ? sizeof(Gains<Real>) : 0)), layer.store),
-        cells(static_cast<VectorCell*>(memory_.data())),
-        gains(w.ln_ih ? reinterpret_cast<Gains<Real>*>(cells + vectors) : nullptr) {
-    const i64 hidden = layer.hidden, rows = weight_blocks(kind) * hidden;
-    if (with_products) {
-      input = {usage_of(layer), w.ih, rows, layer.input, Form::kGates, weight_blocks(kind)};
-      recurrent = {usage_of(layer), w.hh, rows, layer.output, Form::kGates, weight_blocks(kind)};
+        has_peephole_(bool(w.peephole)),
+        has_forget_gate_(layer.forget_gate),
+        memory_(vectors * (sizeof(Units) + (w.ln_ih ? sizeof(Gains<Real>) : 0)), layer.store),
+        units_(static_cast<Units*>(memory_.data())) {
+    const int blocks = weight_blocks(kind);
+    if (with_gemms) {
+      input = {usage_of(layer), w.ih, blocks * hidden, layer.input, Form::kGates, blocks};
+      recurrent = {usage_of(layer), w.hh, blocks * hidden, layer.output, Form::kGates, blocks};
     }
+    if (w.ln_ih) gains = reinterpret_cast<Gains<Real>*>(units_ + vectors);
     for (i64 v = 0; v < vectors; ++v) {
       const i64 unit = v * kLanes<Real>;
       const auto part = [&](Array from, int block) {
         return from && block >= 0 ? load<Real>(from, block * hidden + unit, hidden - unit) : V{};
       };
-      VectorCell& cell = cells[v];
       for (int gate = 0; gate < kGates; ++gate) {
-        cell.bias[gate] =
+        units_[v].bias[gate] =
             part(w.bias_ih, input_block(kind, gate)) + part(w.bias_hh, recurrent_block(kind, gate));
       }
-      for (int gate = 0; gate < kPeepholes; ++gate) cell.peephole[gate] = part(w.peephole, gate);
-      cell.has_peephole = bool(w.peephole);
-      cell.has_forget_gate = layer.forget_gate;
-      cell.kind = kind;
+      for (int gate = 0; gate < kPeepholes; ++gate)
+        units_[v].peephole[gate] = part(w.peephole, gate);
       if (!gains) continue;
       for (int gate = 0; gate < kGates; ++gate) {
         gains[v].input[gate] = part(w.ln_ih, gate);
@@ -54,60 +70,87 @@ struct GateWeights {
     }
   }
 
-  // A token of scratch pre-activations has the slots of Direction::gates, each padded to whole
-  // vectors.
-  i64 padded_width() const { return slots * vectors * kLanes<Real>; }
+  // The columns of either GEMM's result.
+  i64 gemm_columns() const { return weight_blocks(kind) * vectors * kLanes<Real>; }
 
-  // A finish that writes a product to the slots from `first_slot` on, of the tokens from `first`
-  // on.
-  auto into_slots(const Matrix<Real>& z, i64 first, int first_slot) const {
-    return [&z, first, first_slot, stride = vectors, blocks = weight_blocks(kind)](
-               i64 token, i64 panel, const PanelRow<Real>& sums) {
-      V* const to = z[first + token] + first_slot * stride + panel;
-      UNROLL for (int block = 0; block < kGates; ++block) {
-        if (block < blocks) to[block * stride] = sums[block];
-      }
-    };
-  }
-
-  // With its kind as a constant, which spares a loop the tests of it.
-  template <CellKind Kind>
-  INLINE VectorCell cell(i64 v) const {
-    const VectorCell& c = cells[v];
-    return {{c.bias[0], c.bias[1], c.bias[2], c.bias[3]},
-            {c.peephole[0], c.peephole[1], c.peephole[2]},
-            has_cell_state(Kind) && c.has_peephole,
-            !has_cell_state(Kind) || c.has_forget_gate,
-            Kind};
-  }
-
-  // The gates of one vector of units, from their input products in a token and their recurrent
-  // ones.
-  template <CellKind Kind>
-  static INLINE void join(V (&z)[kGates], const V* inputs, i64 stride,
-                          const PanelRow<Real>& recurrent) {
+  // gather(f) must give the Value that holds f(v) for each vector v of units that the cell serves.
+  template <class Math, CellKind Kind, class Gather>
+  INLINE Cell<Math> cell(const Gather& gather) const {
+    Cell<Math> made{};
+    made.kind = Kind;
+    made.has_peephole = has_cell_state(Kind) && has_peephole_;
+    made.has_forget_gate = !has_cell_state(Kind) || has_forget_gate_;
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
-      const int from_input = input_block(Kind, gate), block = recurrent_block(Kind, gate);
-      z[gate] = from_input < 0 ? recurrent[block]
-                : block < 0    ? inputs[gate * stride]
-                               : inputs[gate * stride] + recurrent[block];
+      made.bias[gate] = gather([&](i64 v) LAMBDA_INLINE { return units_[v].bias[gate]; });
+    }
+    UNROLL for (int gate = 0; gate < kPeepholes; ++gate) {
+      if (!made.has_peephole) break;
+      made.peephole[gate] = gather([&](i64 v) LAMBDA_INLINE { return units_[v].peephole[gate]; });
+    }
+    return made;
+  }
+
+  // Writes a token's rows of W_ih x and W_hh h in the form of Direction::gates.
+  void save(Array to, const V* input, const V* recurrent) const {
+    for (int gate = 0; gate < kGates; ++gate) {
+      for (i64 v = 0; v < vectors; ++v) {
+        const i64 unit = v * kLanes<Real>;
+        const auto write = [&](int block, V value) {
+          store<Real>(to, block * hidden + unit, hidden - unit, value);
+        };
+        if (gains) {
+          write(gate, input[v * kGates + gate]);
+          write(kGates + gate, recurrent[v * kGates + gate]);
+        } else {
+          write(gate, gate_value(kind, gate, v, input, recurrent));
+        }
+      }
     }
   }
 
-  i64 vectors;
-  int slots;
-  CellKind kind;
-  Scratch memory_;
-  VectorCell* cells;
-  Gains<Real>* gains;  // null without layer normalisation
+  const i64 hidden, vectors;
+  const CellKind kind;
+  Gains<Real>* gains = nullptr;  // null without layer normalisation
   PackedWeights<Real> input, recurrent;
+
+ private:
+  struct Units {
+    V bias[kGates], peephole[kPeepholes];
+  };
+
+  const bool has_peephole_, has_forget_gate_;
+  Scratch memory_;
+  Units* const units_;
 };
 
-// Calls visit with the kind as a constant.
-template <class Visit>
-INLINE void with_kind(CellKind kind, const Visit& visit) {
-  if (kind == CellKind::kGru) return visit(std::integral_constant<CellKind, CellKind::kGru>());
-  visit(std::integral_constant<CellKind, CellKind::kLstm>());
+// Where the vectors of a bundle lie in a step: their rows, and their vectors of units.
+template <class Real>
+struct Places {
+  static constexpr int kSize = Bundle<Real>::kSize;
+  i64 slot[kSize], v[kSize];
+  int count;  // those after this many repeat the last one
+
+  // The bundle of read(v).
+  template <class Read>
+  INLINE Bundle<Real> operator()(const Read& read) const {
+    return Bundle<Real>::of([&](int i) LAMBDA_INLINE { return read(v[i]); });
+  }
+};
+
+// Calls visit(places) over rows [first_slot, end_slot) and vectors [begin, end) of the units.
+// Bundles run on from one row into the next, so that a narrow layer fills them too.
+template <class Real, class Visit>
+INLINE void for_each_bundle(i64 first_slot, i64 end_slot, i64 begin, i64 end, const Visit& visit) {
+  Places<Real> places;
+  i64 slot = first_slot, v = begin;
+  for (i64 left = (end_slot - first_slot) * (end - begin); left > 0; left -= places.kSize) {
+    UNROLL for (int i = 0; i < places.kSize; ++i) {
+      places.slot[i] = slot, places.v[i] = v;
+      if (i + 1 < left && ++v == end) v = begin, ++slot;
+    }
+    places.count = min(left, places.kSize);
+    visit(places);
+  }
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -1,206 +1,183 @@
-// Matrix products shared by a threads. The caller finishes each row of a tile while it is still
-// hot.
+// GEMMs of a scratch matrix by packed weights, split over a thread group.
 #pragma once
 
-#include "cpu/microkernel.h"
+#include "cpu/strip_kernel.h"
 #include "cpu/target.h"
 #include "cpu/thread_group.h"
+#include "system.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
-// Each product calls epilogue(row, panel, sums) once for every row and panel.
 template <class Real>
 class Gemm {
  public:
-  // No operand but the weights may have over `max_rows` rows or `max_columns` columns.
+  // No left operand may have over `max_rows` rows or `max_columns` columns.
   Gemm(ThreadGroup& threads, const Usage& usage, Processor processor, i64 max_rows, i64 max_columns)
-      : threads_(threads), vnni_(processor.vnni && kMayUseVnni), pairs_(pairs_pay(usage.dtype)) {
-    if (!pairs_ && !usage.store) return;
-    // Big enough for pairs of columns and for pairs of rows.
-    const i64 bytes = (max_rows + 1) * (vectors_for<Real>(max_columns) / 2 + 2) * kVectorBytes;
-    encoded_ = Scratch(bytes);
+      : threads_(threads), has_dot_(processor.vnni && kMayUseDot) {
+    if (!usage.store && !multiplies_pairs(usage.dtype)) return;
+    // An encoded value takes at most two bytes.
+    encoded_ = Scratch(max_rows * (vectors_for<Real>(max_columns) / 2 + 2) * kVectorBytes);
     row_scales_ = Scratch(max_rows * sizeof(RowScale));
-    if (pairs_ && !usage.store) right_pairs_ = {ceil_div(max_rows, 2), max_columns};
   }
 
-  // Rows first .. first + rows of `a`, times the weights. Alternating `descending` between steps
-  // starts each one on the panels that are still in cache.
-  template <class Epilogue>
-  void multiply(const Matrix<Real>& a, i64 first, i64 rows, const PackedWeights<Real>& weights,
-                bool descending, const Epilogue& epilogue) {
-    const Panels<Real>& b = weights.panels();
-    if (b.vectors == 0) return;
-    instruction_ = Instruction(weights.encoding());
-    if (instruction_ == Instruction::kBytes && vnni_) instruction_ = Instruction::kVnni;
-    const MatrixView<Real> left = encode(a, first, rows, weights);
-    const Tiles tiles(rows);
-    const i64 count = b.count() * tiles.count;
-    threads_.parallel_for(count, cost(rows, b), [&](i64 begin, i64 end) {
-      const i64 first_panel = begin / tiles.count, last_panel = (end - 1) / tiles.count;
-      for (i64 turn = first_panel; turn <= last_panel; ++turn) {
-        const i64 panel = descending ? first_panel + last_panel - turn : turn;
-        const i64 next = turn == last_panel ? panel : descending ? panel - 1 : panel + 1;
-        const i64 last_tile = min(end - panel * tiles.count, tiles.count);
-        for (i64 tile = max(begin - panel * tiles.count, 0); tile < last_tile; ++tile) {
-          PanelRow<Real> sums[kTileRows];
-          multiply_weights(left, tiles, tile, weights, panel, next, sums);
-          run_epilogue(tiles, tile, panel, sums, epilogue);
-        }
-      }
-    });
-  }
-
-  // a^T * b over their tokens first .. first + tokens. It goes row by row, the order of its result
-  // in memory.
-  template <class Epilogue>
-  void multiply_transposed(const Matrix<Real>& a, i64 a_columns, const Matrix<Real>& b,
-                           i64 b_columns, i64 first, i64 tokens, const Epilogue& epilogue) {
-    MatrixView<Real> left{a.scalars(first), 1, a.stride()};
-    Panels<Real> right{b[first], tokens, vectors_for<Real>(b_columns), b.vector_stride(),
-                       kPanelVectors};
-    instruction_ = pairs_ ? Instruction::kPairs : Instruction::kReal;
-    if constexpr (kMayPair<Real>) {
-      if (pairs_) {
-        const i64 stride = vectors_for<Real>(a_columns) | 1;
-        threads_.parallel_for(
-            ceil_div(tokens, 2), 10 * tokens * (stride + right.vectors), [&](i64 begin, i64 end) {
-              for (i64 pair = begin; pair < end; ++pair) {
-                const i64 token = first + 2 * pair;
-                const auto below = [&](auto& matrix) {
-                  return 2 * pair + 1 < tokens ? matrix.array(token + 1) : Array{};
-                };
-                pair_rows(encoded() + pair * stride, a.array(token), below(a), a_columns);
-                pair_rows(right_pairs_[pair], b.array(token), below(b), b_columns);
-              }
-            });
-        left = {reinterpret_cast<Real*>(encoded()), 1, stride * kLanes<Real>};
-        right = {right_pairs_[0], ceil_div(tokens, 2), right.vectors, right_pairs_.vector_stride(),
-                 kPanelVectors};
-      }
+  // out = a * weights, or out += it. Steps should alternate `descending`, so that each starts on
+  // the weights that are still in cache.
+  void multiply(Rows<Real> a, i64 rows, const PackedWeights<Real>& weights, Rows<Real> out,
+                bool descending = false, bool accumulate = false) {
+    const i64 vectors = weights.panels().vectors;
+    if (vectors == 0) return;
+    const Job job = prepare(a, rows, weights, out, descending, accumulate);
+    // Threads split the columns, so that each keeps its own weights in cache, unless they are few.
+    const i64 panels = weights.panels().count(), tiles = ceil_div(rows, kTileRows);
+    if (panels < 2 * threads_.size() && tiles > panels) {
+      return threads_.parallel_for(rows, cost(rows, weights), [&](i64 begin, i64 end) {
+        multiply_block(job, begin, end, 0, vectors);
+      });
     }
-    // As many panels at a time as stay in the second-level cache.
-    const i64 band = max(1, kBandBytes / (right.k * kPanelVectors * kVectorBytes));
-    const i64 panels = right.count();
-    const Tiles tiles(a_columns);
-    threads_.parallel_for(tiles.count, cost(a_columns, right), [&](i64 begin, i64 end) {
-      for (i64 first_panel = 0; first_panel < panels; first_panel += band) {
-        for (i64 tile = begin; tile < end; ++tile) {
-          for (i64 panel = first_panel; panel < min(first_panel + band, panels); ++panel) {
-            PanelRow<Real> sums[kTileRows];
-            multiply_panel(left, tiles, tile, right, panel, right.data, {}, sums);
-            run_epilogue(tiles, tile, panel, sums, epilogue);
-          }
-        }
-      }
+    threads_.parallel_for(ceil_div(vectors, 2), cost(rows, weights), [&](i64 begin, i64 end) {
+      multiply_block(job, 0, rows, 2 * begin, min(2 * end, vectors));
     });
+  }
+
+  // out = a * weights, for Form::kGates. Each thread takes a range of the vectors of units, and
+  // then calls done(begin, end) on it while the results are in its own cache.
+  template <class Done>
+  void multiply_gates(Rows<Real> a, i64 rows, const PackedWeights<Real>& weights, Rows<Real> out,
+                      bool descending, const Done& done) {
+    const Job job = prepare(a, rows, weights, out, descending, false);
+    const int gates = weights.gates();
+    threads_.parallel_for(weights.panels().vectors / gates, cost(rows, weights),
+                          [&](i64 begin, i64 end) {
+                            multiply_block(job, 0, rows, begin * gates, end * gates);
+                            done(begin, end);
+                          });
   }
 
  private:
-  static constexpr i64 kBandBytes = 384 << 10;
-
-  // Rows reset into tiles of nearly equal height.
-  struct Tiles {
-    explicit Tiles(i64 rows)
-        : count(ceil_div(rows, kTileRows)), height(rows / count), taller(rows % count) {}
-    i64 first_row(i64 tile) const { return tile * height + min(tile, taller); }
-    int rows(i64 tile) const { return height + (tile < taller); }
-
-    i64 count, height, taller;
+  struct Job {
+    Rows<Real> a;  // in the encoding of the weights
+    const PackedWeights<Real>& weights;
+    Rows<Real> out;
+    Instruction instruction;
+    bool descending, accumulate;
   };
 
-  static i64 cost(i64 rows, const Panels<Real>& b) { return (rows + 1) * b.vectors * b.k; }
-  Vector<Real>* encoded() const { return static_cast<Vector<Real>*>(encoded_.data()); }
+  // Rows cut into tiles of nearly equal height. The first `taller` have one row more.
+  struct Tiles {
+    Tiles(int rows, int max_height)
+        : count((rows + max_height - 1) / max_height), height(rows / count), taller(rows % count) {}
+
+    int count, height, taller;
+  };
+
+  static i64 cost(i64 rows, const PackedWeights<Real>& weights) {
+    return (rows + 1) * weights.panels().vectors * weights.panels().k;
+  }
   RowScale* row_scales() const { return static_cast<RowScale*>(row_scales_.data()); }
 
-  // The rows in the encoding of the weights.
-  MatrixView<Real> encode(const Matrix<Real>& a, i64 first, i64 rows,
-                          const PackedWeights<Real>& weights) {
+  Job prepare(Rows<Real> a, i64 rows, const PackedWeights<Real>& weights, Rows<Real> out,
+              bool descending, bool accumulate) {
+    Instruction instruction = Instruction(weights.encoding());
+    if (instruction == Instruction::kBytes && has_dot_) instruction = Instruction::kDot;
     if constexpr (std::is_same_v<Real, float>) {
-      if (instruction_ != Instruction::kReal) {
-        const i64 stride = vectors_for<Real>(weights.panels().k) | 1, count = weights.depth();
-        threads_.parallel_for(rows, rows * count / 2, [&](i64 begin, i64 end) {
-          for (i64 row = begin; row < end; ++row) {
-            Floats* const to = encoded() + row * stride;
-            const float* const from = a.scalars(first + row);
-            if (instruction_ == Instruction::kPairs) {
-              pair_neighbours(to, from, count);
-            } else {
-              row_scales()[row] = quantize_row(to, from, count, instruction_ == Instruction::kVnni);
-            }
+      if (instruction != Instruction::kReal) a = encode(a, rows, weights, instruction);
+    }
+    return {a, weights, out, instruction, descending, accumulate};
+  }
+
+  Rows<float> encode(Rows<float> a, i64 rows, const PackedWeights<float>& weights,
+                     Instruction instruction) {
+    const i64 elements = weights.panels().k * elements_per_k(instruction), count = weights.k();
+    const Rows<float> to{static_cast<Floats*>(encoded_.data()), vectors_for<float>(elements) | 1};
+    threads_.parallel_for(rows, rows * count / 2, [&](i64 begin, i64 end) {
+      for (i64 row = begin; row < end; ++row) {
+        if (instruction == Instruction::kPairs) {
+          pair_neighbours(to[row], a.scalars(row), count);
+        } else {
+          row_scales()[row] =
+              quantize_row(to[row], a.scalars(row), count, instruction == Instruction::kDot);
+        }
+      }
+    });
+    return to;
+  }
+
+  // How much of K to take at a time, so that those columns of A stay in the L2 cache while the
+  // panels pass through it.
+  static i64 k_block(const Job& job, i64 rows, const Tiles& tiles) {
+    const i64 k = job.weights.panels().k;
+    if (k <= kSumBlock || tiles.count == 1 || job.instruction >= Instruction::kBytes) return k;
+    const i64 bytes_per_k = rows * sizeof(Real) + 2 * kPanelVectors * kVectorBytes;
+    return max(1, system::cpu().l2_bytes / 2 / (bytes_per_k * kSumBlock)) * kSumBlock;
+  }
+
+  // Rows [first_row, end_row) and vectors [begin, end) of the result.
+  void multiply_block(const Job& job, i64 first_row, i64 end_row, i64 begin, i64 end) const {
+    if (!job.weights.has_panels()) return multiply_strips(job, first_row, end_row, begin, end);
+    const Panels<Real>& b = job.weights.panels();
+    const Tiles tiles(end_row - first_row, tile_rows(job.instruction));
+    const int span = tile_vectors(job.instruction, tiles.height + (tiles.taller > 0));
+    // Columns go in pieces of `span` vectors that start on a panel. Piece -1 is what comes before.
+    const i64 origin = round_up(begin, kPanelVectors), first_piece = begin < origin ? -1 : 0;
+    const i64 last_piece = ceil_div(end - origin + span, span) - 2;
+    const i64 block = k_block(job, end_row - first_row, tiles);
+    const i64 a_stride = job.a.stride * kLanes<Real>, c_stride = job.out.stride * kLanes<Real>;
+    TileRun<Real> run{};
+    run.a_row_stride = a_stride, run.a_k_stride = elements_per_k(job.instruction);
+    run.b_k_stride = b.k_stride, run.b_panel_stride = b.panel_stride;
+    run.c_row_stride = c_stride;
+    run.prefetch_step = min(kCacheLine, ceil_div(kPanelVectors * kVectorBytes, tiles.count));
+    const auto first_vector = [&](i64 piece) { return max(begin, origin + piece * span); };
+    const i64 start = job.descending ? last_piece : first_piece, step = job.descending ? -1 : 1;
+    i64 k = 0;
+    do {
+      run.k = min(block, b.k - k);
+      run.accumulate = job.accumulate || k > 0;
+      for (i64 piece = start, left = last_piece - first_piece; left >= 0; piece += step, --left) {
+        const i64 v = first_vector(piece), vectors = min(end, origin + (piece + 1) * span) - v;
+        run.b = b.column(v) + k * b.k_stride;
+        const auto* next = left > 0 ? b.column(first_vector(piece + step)) + k * b.k_stride
+                           : k + block < b.k
+                               ? b.column(first_vector(start)) + (k + block) * b.k_stride
+                               : run.b;
+        run.prefetch = reinterpret_cast<const char*>(next);
+        const auto run_rows = [&](i64 row, int height, int count) {
+          if (count == 0) return;
+          run.a = job.a.scalars(row) + k, run.a_step = height * a_stride;
+          run.c = job.out.scalars(row) + v * kLanes<Real>, run.c_step = height * c_stride;
+          run.count = count;
+          if (job.instruction >= Instruction::kBytes) {
+            run.row_scales = row_scales() + row, run.column_scales = job.weights.scales() + v;
           }
-        });
-        return {reinterpret_cast<Real*>(encoded()), stride * kLanes<Real>, 1};
+          run_tiles(job.instruction, height, vectors, run);
+          run.prefetch += count * run.k * run.prefetch_step;
+        };
+        run_rows(first_row, tiles.height + 1, tiles.taller);
+        run_rows(first_row + tiles.taller * (tiles.height + 1), tiles.height,
+                 tiles.count - tiles.taller);
+      }
+    } while ((k += block) < b.k);
+  }
+
+  static void multiply_strips(const Job& job, i64 first_row, i64 end_row, i64 begin, i64 end) {
+    const PackedWeights<Real>& weights = job.weights;
+    const Tiles tiles(end_row - first_row, kStripRows);
+    for (i64 turn = begin; turn < end; ++turn) {
+      const i64 v = job.descending ? begin + end - 1 - turn : turn;
+      const Strip strip = weights.strip(v);
+      for (i64 tile = 0, row = first_row; tile < tiles.count; ++tile) {
+        const int height = tiles.height + (tile < tiles.taller);
+        strip_function<Real>(height, job.instruction, weights.dtype())(
+            job.a.scalars(row), job.a.stride * kLanes<Real>, weights.panels().k, strip,
+            weights.dtype(), {job.out[row] + v, job.out.stride}, job.accumulate);
+        row += height;
       }
     }
-    return {a.scalars(first), a.stride(), 1};
-  }
-
-  // One tile by one panel of weights, while the tile's parallel_for of panel `next` comes into
-  // cache.
-  INLINE void multiply_weights(const MatrixView<Real>& a, const Tiles& tiles, i64 tile,
-                               const PackedWeights<Real>& weights, i64 panel, i64 next,
-                               PanelRow<Real>* sums) const {
-    if (!weights.has_panels()) return multiply_strips(a, tiles, tile, weights, panel, sums);
-    const Panels<Real>& b = weights.panels();
-    const i64 part = max(0, b.width - (tiles.count - tile));
-    Scaling scaling{};
-    if (instruction_ >= Instruction::kBytes)
-      scaling = {row_scales() + tiles.first_row(tile), weights.scales(panel)};
-    multiply_panel(a, tiles, tile, b, panel, b.data + next * b.panel_stride + part * b.k, scaling,
-                   sums);
-  }
-
-  INLINE void multiply_panel(const MatrixView<Real>& a, const Tiles& tiles, i64 tile,
-                             const Panels<Real>& b, i64 panel, const Vector<Real>* upcoming,
-                             Scaling scaling, PanelRow<Real>* sums) const {
-    tile_function<Real>(tiles.rows(tile), b.vectors_in(panel), instruction_)(
-        a.data + tiles.first_row(tile) * a.row_stride, a, b.data + panel * b.panel_stride, b,
-        upcoming, scaling, sums);
-  }
-
-  __attribute__((noinline)) void multiply_strips(const MatrixView<Real>& a, const Tiles& tiles,
-                                                 i64 tile, const PackedWeights<Real>& weights,
-                                                 i64 panel, PanelRow<Real>* sums) const {
-    const auto multiply = strip_function<Real>(tiles.rows(tile), instruction_, weights.dtype());
-    for (int v = 0; v < weights.panels().vectors_in(panel); ++v) {
-      multiply(a.data + tiles.first_row(tile) * a.row_stride, a.row_stride, weights.panels().k,
-               weights.strip(panel, v), weights.dtype(), sums, v);
-    }
-  }
-
-  template <class Epilogue>
-  static INLINE void run_epilogue(const Tiles& tiles, i64 tile, i64 panel, PanelRow<Real>* sums,
-                                  const Epilogue& epilogue) {
-    const i64 first = tiles.first_row(tile), rows = tiles.rows(tile);
-#pragma GCC unroll 1
-    for (i64 row = 0; row < rows; ++row) epilogue(first + row, panel, sums[row]);
   }
 
   ThreadGroup& threads_;
-  const bool vnni_, pairs_;
-  Instruction instruction_ = Instruction::kReal;  // of the GEMM in progress
+  const bool has_dot_;
   Scratch encoded_, row_scales_;
-  Matrix<Real> right_pairs_;
 };
-
-// A epilogue that writes, or adds, the product to the rows that destination(row) gives, unless
-// null.
-template <class Real, class Destination>
-auto into(i64 columns, bool add, Destination destination) {
-  return [=](i64 row, i64 panel, const PanelRow<Real>& sums) {
-    const Array to = destination(row);
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      const i64 at = (panel * kPanelVectors + v) * kLanes<Real>;
-      if (at >= columns || !to) break;
-      store<Real>(to, at, columns - at, add ? sums[v] + load<Real>(to, at, columns - at) : sums[v]);
-    }
-  };
-}
-
-// A epilogue that writes the product to scratch.
-template <class Real>
-auto into_rows(const Matrix<Real>& to, i64 columns) {
-  return into<Real>(columns, false, [&to](i64 row) { return to.array(row); });
-}
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

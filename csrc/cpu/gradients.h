@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cpu/gates.h"
+#include "cpu/gradient_gemm.h"
 #include "cpu/partition.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
-// One partition's parallel_for of a weight gradient. The first partition works in the gradient
-// itself if it can.
+// One partition's part of a weight's gradient. The first partition sums into the gradient itself,
+// if that has the dtype of the arithmetic.
 template <class Real>
 class PartialGradient {
  public:
@@ -20,15 +21,10 @@ class PartialGradient {
     prefer_huge_pages(gradient, rows * columns);
   }
 
-  // Adds left^T * right over the tokens first .. first + tokens.
-  void add(Gemm<Real>& gemm, const Matrix<Real>& left, const Matrix<Real>& right, i64 first,
-           i64 tokens) {
+  // Adds dz^T x.
+  void add(GradientGemm<Real>& gemm, Rows<Real> dz, Rows<Real> x, i64 tokens) {
     if (!sum_ || tokens == 0) return;
-    gemm.multiply_transposed(
-        left, rows_, right, columns_, first, tokens,
-        into<Real>(columns_, started_, [sum = sum_.data, stride = columns_](i64 row) {
-          return Array{static_cast<Real*>(sum) + row * stride, kDtypeOf<Real>};
-        }));
+    gemm.multiply(dz, rows_, x, columns_, tokens, static_cast<Real*>(sum_.data), started_);
     started_ = true;
   }
 
@@ -45,7 +41,7 @@ class PartialGradient {
   bool started_ = false;
 };
 
-// One partition's parallel_for of all of them.
+// One partition's part of every parameter's gradient.
 template <class Real>
 class PartitionGradients {
  public:
@@ -55,7 +51,8 @@ class PartitionGradients {
       : PartitionGradients(partition, partition.layer, partition.direction.gradients,
                            first_partition) {}
 
-  // Gradients that are plain sums are kept for each slice of the threads, for one chunk at a time.
+  // The gradients of biases, peepholes and gains are summed over one chunk by each slice of the
+  // thread group. close_chunk adds those to `sums`, which keeps the rounding error down.
   V (*cell_sums(int slice) const)[kSums] { return reinterpret_cast<V(*)[kSums]>(by_slice_[slice]); }
   Gains<Real>* gain_sums(int slice) const {
     return reinterpret_cast<Gains<Real>*>(by_slice_[slice] + kSums * vectors_);
@@ -102,7 +99,7 @@ class PartitionGradients {
   }
 };
 
-// total = part(0) + part(1) + ..., in that order, so that results repeat.
+// total = parts[0] + parts[1] + ..., in that order, so that results repeat.
 template <class Real>
 void add_up(Array total, i64 size, const std::vector<Array>& parts, int threads) {
   if (!total || (parts.size() == 1 && parts[0].data == total.data)) return;

@@ -2,6 +2,8 @@
 // instruction set gives the same sums.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/storage.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
@@ -11,85 +13,143 @@ using Integers = VectorOf<int32_t, kLanes<float>>::Type;
 // A row of an int8 matrix is this many words of codes in [-127, 127], and then its float scale.
 constexpr i64 code_words(i64 columns) { return ceil_div(columns, 4); }
 
+// Adds to each lane the dot product of four codes of a row with the lane's four of the weights, in
+// one instruction: VNNI's, which takes the row's codes unsigned, or NEON's.
 #if defined(__AVX512F__) || (defined(__AVX2__) && (__GNUC__ >= 11 || __clang_major__ >= 12))
-constexpr bool kMayUseVnni = true;
+constexpr bool kMayUseDot = true, kDotIsUnsigned = true;
 
-// `four` holds unsigned codes.
-INLINE Floats add_vnni_products(Floats sum, float four, Floats codes) {
+INLINE Floats add_dot_products(Floats sum, Floats row, Floats weights) {
 #ifdef __AVX512F__
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(_mm512_set1_ps(four)), "v"(codes));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(row), "v"(weights));
 #else
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(_mm256_set1_ps(four)), "x"(codes));
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(row), "x"(weights));
 #endif
   return sum;
 }
+#elif defined(__aarch64__)
+constexpr bool kMayUseDot = true, kDotIsUnsigned = false;
+
+INLINE Floats add_dot_products(Floats sum, Floats row, Floats weights) {
+  asm(
+#ifndef __ARM_FEATURE_DOTPROD
+      ".arch_extension dotprod\n"
+#endif
+      "sdot %0.4s, %1.16b, %2.16b"
+      : "+w"(sum)
+      : "w"(row), "w"(weights));
+  return sum;
+}
 #else
-constexpr bool kMayUseVnni = false;
+constexpr bool kMayUseDot = false, kDotIsUnsigned = false;
 #endif
 
-// `four` holds signed codes. Two products of such a code and a weight's cannot overflow 16 bits.
-INLINE Floats add_byte_products(Floats sum, float four, Floats codes) {
-#if defined(__AVX512F__)
-  const __m512i a = (__m512i)_mm512_set1_ps(four), b = (__m512i)codes;
-  const __m512i flipped = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(a), flipped);
+// The same sums without such an instruction.
+#ifdef __AVX2__
+// vpmaddubsw adds two unsigned by signed products in 16 bits, which is exact for unsigned values up
+// to 128. So a row's codes are split into magnitudes and sign masks, and a negative code a
+// multiplies ~w = -w - 1. That gives a * w - |a|, and RowScale::offset makes up the difference.
+// Negating w would need no offset, but vpsignb competes with the multiplications for their ports.
+constexpr bool kSplitsSigns = true;
+
+INLINE Floats add_byte_products(Floats sum, Floats magnitudes, Floats signs, Floats weights) {
+  const Words flipped = (Words)weights ^ (Words)signs;
+#ifdef __AVX512F__
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)magnitudes, (__m512i)flipped);
   return (Floats)((Words)sum + (Words)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-#elif defined(__AVX2__)
-  const __m256i a = (__m256i)_mm256_set1_ps(four);
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8((__m256i)codes, a));
-  return (Floats)((Words)sum + (Words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #else
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)flipped);
+  sum = (Floats)((Words)sum + (Words)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm volatile("" : "+x"(sum));  // or compilers start all of a tile's products at once, and spill
+  return sum;
+#endif
+}
+#else
+constexpr bool kSplitsSigns = false;
+
+// Two products of signed codes cannot overflow 16 bits.
+INLINE Floats add_byte_products(Floats sum, Floats row, Floats, Floats weights) {
   using Shorts = VectorOf<int16_t, 2 * kLanes<float>>::Type;
-  const Shorts a = (Shorts)Floats{four, four, four, four}, b = (Shorts)codes;
+  const Shorts a = (Shorts)row, b = (Shorts)weights;
   const Integers pairs = (Integers)((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
   return (Floats)((Words)sum + (Words)((pairs << 16 >> 16) + (pairs >> 16)));
+}
+#endif
+
+// A value of the row is scale * (code - zero). `offset` is added to each of its integer sums.
+struct RowScale {
+  float scale;
+  int zero, offset;
+};
+
+// Writes the low byte of each lane. With `split`, each four are followed by their second bytes.
+INLINE void store_codes(char* to, Integers codes, bool split) {
+#ifdef __AVX2__
+  const __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+  UNROLL for (int part = 0; part < kLanes<float> / 4; ++part) {
+    __m128i four;
+    std::memcpy(&four, reinterpret_cast<const char*>(&codes) + 16 * part, 16);
+    four = _mm_shuffle_epi8(four, order);
+    split ? std::memcpy(to + 8 * part, &four, 8) : std::memcpy(to + 4 * part, &four, 4);
+  }
+#else
+  const auto bytes = __builtin_convertvector(codes, VectorOf<uint8_t, kLanes<float>>::Type);
+  std::memcpy(to, &bytes, sizeof(bytes));
 #endif
 }
 
-// A value of the row is scale * (code - zero).
-struct RowScale {
-  float scale;
-  int zero;
-};
-
-// Spreads the 256 codes over the row's range, with one of them at zero. A row with a NaN or an
-// infinity gets a scale of NaN.
-inline RowScale quantize_row(Floats* to, const float* from, i64 count, bool is_unsigned) {
-  using Codes = VectorOf<uint8_t, kLanes<float>>::Type;
+// Spreads the 256 codes over the row's range, with one of them at zero, in the form that the dot
+// instruction or add_byte_products takes. An infinity counts as the largest float, so it saturates
+// the gates. A row with a NaN gets a scale of NaN.
+inline RowScale quantize_row(Floats* to, const float* from, i64 count, bool for_dot) {
   constexpr float kRounder = 3 << 22;  // adding this leaves the nearest integer in the low bits
-  const auto least = [](Floats a, Floats b) { return a < b ? a : b; };
-  const auto most = [](Floats a, Floats b) { return a > b ? a : b; };
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  const auto lower = [](Floats a, Floats b) { return a < b ? a : b; };
+  const auto higher = [](Floats a, Floats b) { return a > b ? a : b; };
   const auto values = [&](i64 i) { return load_bytes<Floats>(from + i, (count - i) * 4); };
-  Floats low{}, high{}, nan_or_zero{};
+  Floats low{}, high{};
+  Integers is_nan{};
   for (i64 i = 0; i < count; i += kLanes<float>) {
     const Floats x = values(i);
-    low = least(low, x);
-    high = most(high, x);
-    nan_or_zero += x - x;
+    low = lower(low, x);
+    high = higher(high, x);
+    is_nan |= x != x;
   }
-  const float below = -Simd<float>::reduce(low, least), above = Simd<float>::reduce(high, most);
-  const float scale = below * (1.f / 255) + above * (1.f / 255) + Simd<float>::sum(nan_or_zero);
+  const float below = std::min(-Simd<float>::reduce(low, lower), kLargest);
+  const float above = std::min(Simd<float>::reduce(high, higher), kLargest);
+  const float nan_or_zero = Simd<float>::sum((Floats)is_nan);  // a lane of all ones is a NaN
+  const float scale = below * (1.f / 255) + above * (1.f / 255) + nan_or_zero;
   const bool has_range = scale >= std::numeric_limits<float>::min();
   const float inverse = has_range ? 1 / scale : 0;
-  const int zero = has_range ? int(below * inverse + 0.5f) : 0, shift = is_unsigned ? 0 : 128;
+  const int zero = has_range ? int(below * inverse + 0.5f) : 0;
+  const int shift = for_dot && kDotIsUnsigned ? 0 : 128;
+  const bool split = !for_dot && kSplitsSigns;
+  Integers offsets{};
   for (i64 i = 0; i < count; i += kLanes<float>) {
-    const Floats code =
-        least(most(values(i) * inverse, Floats{} - float(zero)), Floats{} + float(255 - zero));
-    const Codes codes =
-        __builtin_convertvector((Integers)(code + kRounder) + (zero - shift), Codes);
-    std::memcpy(reinterpret_cast<char*>(to) + i, &codes, sizeof(codes));
+    const Floats level =
+        lower(higher(values(i) * inverse, Floats{} - float(zero)), Floats{} + float(255 - zero));
+    Integers codes =
+        (Integers)(level + kRounder) - (Integers)(Floats{} + kRounder) + (zero - shift);
+    if (split) {
+      codes = (Integers)Simd<float>::first_lanes((Floats)codes, count - i);
+      const Integers negative = codes < 0, magnitudes = (codes ^ negative) - negative;
+      offsets += magnitudes & negative;
+      codes = magnitudes | (negative & 0xff00);
+    }
+    store_codes(reinterpret_cast<char*>(to) + (i << split), codes, split);
   }
-  return {scale, zero - shift};
+  int offset = 0;
+  UNROLL for (int lane = 0; lane < kLanes<float>; ++lane) offset += offsets[lane];
+  return {scale, zero - shift, offset};
 }
 
-// For one vector of a product's columns.
+// Turns integer sums into real ones, for one vector of a GEMM's columns.
 struct ColumnScales {
   Floats scales;
   Words code_sums;
 
   INLINE Floats real(Floats sums, RowScale row) const {
-    const Integers centered = (Integers)((Words)sums - code_sums * uint32_t(row.zero));
+    const Integers centered =
+        (Integers)((Words)sums + uint32_t(row.offset) - code_sums * uint32_t(row.zero));
     return __builtin_convertvector(centered, Floats) * (scales * row.scale);
   }
 };

@@ -1,4 +1,4 @@
-// The innermost loops of every matrix product: a few rows times one panel, in registers.
+// The innermost loops of every GEMM: a tile of the result, summed over K in registers.
 #pragma once
 
 #include <array>
@@ -7,157 +7,148 @@
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
-template <class Real>
-using PanelRow = Vector<Real>[kPanelVectors];
-
-// The left-hand side: element (row, k) is data[row * row_stride + k * k_stride].
-template <class Real>
-struct MatrixView {
-  const Real* data;
-  i64 row_stride, k_stride;
-};
-
-// The instruction that adds a product to a sum. The first three are in the order of Encoding.
-enum class Instruction { kReal, kPairs, kBytes, kVnni };
+// The instruction that multiplies and adds. The first three are in the order of Encoding.
+enum class Instruction { kReal, kPairs, kBytes, kDot };
 
 template <class Real>
-constexpr bool is_built(Instruction product) {
-  if (product == Instruction::kPairs) return kMayPair<Real>;
-  return product == Instruction::kReal ||
-         (std::is_same_v<Real, float> && (product == Instruction::kBytes || kMayUseVnni));
+constexpr bool is_built(Instruction instruction) {
+  if (instruction == Instruction::kPairs) return kMayPair<Real>;
+  return instruction == Instruction::kReal ||
+         (std::is_same_v<Real, float> && (instruction == Instruction::kBytes || kMayUseDot));
 }
 
-template <Instruction Kind, class V, class Factor>
-INLINE V multiply_add(V sum, Factor a, V b) {
+// The elements of a row of A that go with one row of B.
+constexpr int elements_per_k(Instruction instruction) {
+  return instruction == Instruction::kBytes && kSplitsSigns ? 2 : 1;
+}
+
+// AVX2's int8 sequence needs two more registers than an FMA does.
+constexpr int tile_rows(Instruction instruction) {
+  return kTileRows - (kVectorBytes == 32 && instruction == Instruction::kBytes);
+}
+
+constexpr int kMaxTileVectors = 8;
+
+// A short tile spans several panels. That gives it enough sums to hide the latency of each, and
+// several streams of weights, which memory serves faster than one.
+constexpr int tile_vectors(Instruction instruction, int rows) {
+  return min(tile_rows(instruction) / rows * kPanelVectors, kMaxTileVectors);
+}
+
+// `signs` serves Instruction::kBytes alone.
+template <Instruction Kind, class V>
+INLINE V multiply_add(V sum, V a, V signs, V b) {
   if constexpr (Kind == Instruction::kReal) return sum + a * b;
   if constexpr (Kind == Instruction::kPairs) return add_pair_products(sum, a, b);
-  if constexpr (Kind == Instruction::kBytes) return add_byte_products(sum, a, b);
-  if constexpr (Kind == Instruction::kVnni) return add_vnni_products(sum, a, b);
+  if constexpr (Kind == Instruction::kBytes) return add_byte_products(sum, a, signs, b);
+  if constexpr (Kind == Instruction::kDot) return add_dot_products(sum, a, b);
 }
 
-// What turns a tile's integer sums into real ones.
-struct Scaling {
-  const RowScale* rows;
-  const ColumnScales* columns;
+// Floating-point sums restart after this much of K, which keeps the rounding error down. A cache
+// block is a multiple of it, so that blocking changes no bit.
+constexpr i64 kSumBlock = 256;
+
+// C = A B or C += A B, on `count` tiles of one shape. Strides and steps are in each pointer's
+// units.
+template <class Real>
+struct TileRun {
+  const Real* a;
+  i64 a_row_stride, a_k_stride;
+  const Vector<Real>* b;
+  i64 b_k_stride, b_panel_stride;
+  Real* c;
+  i64 c_row_stride;
+  i64 k;
+  bool accumulate;
+  i64 count, a_step, b_step, c_step;  // from each tile to the next
+  const char* prefetch = nullptr;     // memory that a later run needs, fetched as this one goes
+  i64 prefetch_step = 0;              // for each step along K
+  const RowScale* row_scales = nullptr;
+  const ColumnScales* column_scales = nullptr;
 };
 
-// `upcoming` is a part of the next panel, which comes into cache meanwhile.
-template <class Real, int Rows, int Vectors, Instruction Kind>
-void multiply_tile(const Real* a, const MatrixView<Real>& left, const Vector<Real>* b,
-                   const Panels<Real>& right, const Vector<Real>* upcoming, Scaling scaling,
-                   PanelRow<Real>* out) {
+template <class Real, int Height, int Vectors, Instruction Kind>
+void multiply_tiles(const TileRun<Real>& given) {
   using V = Vector<Real>;
-  const i64 row_stride = left.row_stride, a_step = left.k_stride;
-  const i64 b_step = right.k_stride, depth = right.k;
-  // Summing in blocks keeps the rounding error of a deep product down. Integers have none.
-  constexpr bool kExact = Kind >= Instruction::kBytes;
-  const i64 k_block = kExact ? depth : 256;
-  i64 k = 0;
-  do {
-    const bool is_first = kExact || k == 0;
-    V sums[Rows][Vectors] = {};
-    for (const i64 end = min(k + k_block, depth); k < end; ++k, a += a_step, b += b_step) {
-      if (Rows == kTileRows) __builtin_prefetch(upcoming + k, 0, 2);
-      // A short tile outruns the processor's own prefetching.
-      UNROLL for (int v = 0; Rows <= kTileRows / 2 && v < Vectors; v += kCacheLine / kVectorBytes) {
-        __builtin_prefetch(b + v + 1024 / kVectorBytes);
-      }
-      UNROLL for (int row = 0; row < Rows; ++row) {
-        const Real scalar = a[row * row_stride];
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = multiply_add<Kind>(sums[row][v], scalar, load_bytes<V>(b + v, sizeof(V)));
-        }
-      }
-    }
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        if constexpr (kExact)
-          sums[row][v] = scaling.columns[v].real(sums[row][v], scaling.rows[row]);
-        out[row][v] = is_first ? sums[row][v] : out[row][v] + sums[row][v];
-      }
-    }
-  } while (k < depth);
-}
-
-template <class Real, Instruction Wanted, int... Index>
-constexpr auto tile_table(std::integer_sequence<int, Index...>) {
-  constexpr Instruction kKind = is_built<Real>(Wanted) ? Wanted : Instruction::kReal;
-  return std::array{
-      multiply_tile<Real, Index / kPanelVectors + 1, Index % kPanelVectors + 1, kKind>...};
-}
-
-template <class Real>
-auto tile_function(int rows, int vectors, Instruction product) {
-  constexpr std::make_integer_sequence<int, kTileRows * kPanelVectors> kShapes;
-  static constexpr std::array kTables{tile_table<Real, Instruction::kReal>(kShapes),
-                                      tile_table<Real, Instruction::kPairs>(kShapes),
-                                      tile_table<Real, Instruction::kBytes>(kShapes),
-                                      tile_table<Real, Instruction::kVnni>(kShapes)};
-  return kTables[int(product)][(rows - 1) * kPanelVectors + vectors - 1];
-}
-
-// A few dense rows times one strip of weights where they lie, as dot products along their rows. The
-// results are a column of `out`, which is `v`.
-template <class Real, int Rows, Instruction Kind, bool Widens>
-void multiply_strip(const Real* a, i64 a_stride, i64 depth, const Strip& strip, Dtype dtype,
-                    PanelRow<Real>* out, int v) {
-  using V = Vector<Real>;
-  constexpr int kWidth = kLanes<Real>, kGroup = min(kWidth, Rows == 1 ? 8 : kPanelVectors);
-  V partial[Rows][kWidth / kGroup];
-  for (int group = 0; group < kWidth / kGroup; ++group) {
-    // Each of these goes on through consecutive rows in the next groups, as one stream.
-    const char* weights[kGroup];
-    UNROLL for (int i = 0; i < kGroup; ++i) {
-      weights[i] =
-          strip.first + min(group + i * (kWidth / kGroup), strip.rows - 1) * strip.row_bytes;
-    }
-    V sums[Rows][kGroup] = {};
-    const auto add = [&](i64 k, i64 count, i64 weight_bytes) __attribute__((always_inline)) {
-      V values[Rows];
-      UNROLL for (int row = 0; row < Rows; ++row) {
-        values[row] = load_bytes<V>(a + row * a_stride + k, count * sizeof(Real));
-      }
-      UNROLL for (int i = 0; i < kGroup; ++i) {
-        V w;
-        if constexpr (Widens) {
-          w = widen(load_bytes<Halves>(weights[i] + 2 * k, 2 * count), dtype);
-        } else {
-          w = load_bytes<V>(weights[i] + k * sizeof(Real), weight_bytes);
-        }
-        UNROLL for (int row = 0; row < Rows; ++row) {
-          sums[row][i] = multiply_add<Kind>(sums[row][i], values[row], w);
-        }
-      }
+  constexpr bool kInteger = Kind >= Instruction::kBytes, kShort = 2 * Height <= kTileRows;
+  constexpr int kVectorsPerLine = kCacheLine / kVectorBytes;
+  TileRun<Real> run = given;
+  for (; run.count > 0;
+       --run.count, run.a += run.a_step, run.b += run.b_step, run.c += run.c_step) {
+    const Real* a = run.a;
+    const V* b = run.b;
+    const auto b_at = [&](int v) LAMBDA_INLINE {
+      return b + v / kPanelVectors * run.b_panel_stride + v % kPanelVectors;
     };
-    const i64 whole = (Widens ? depth : strip.row_bytes / i64(sizeof(Real))) / kWidth * kWidth;
-    for (i64 k = 0; k < whole; k += kWidth) add(k, kWidth, kVectorBytes);
-    if (whole < depth) add(whole, depth - whole, strip.row_bytes - whole * sizeof(Real));
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      partial[row][group] = Simd<Real>::row_sums(sums[row]);
-    }
-  }
-  UNROLL for (int row = 0; row < Rows; ++row) {
-    out[row][v] = Simd<Real>::first_lanes(Simd<Real>::template transposed_lanes<kGroup>(
-                                              Simd<Real>::template row_sums<kGroup>(partial[row])),
-                                          strip.rows);
+    i64 left = run.k;
+    do {
+      const bool accumulate = run.accumulate || left < run.k;
+      const i64 block = kInteger ? left : min(left, kSumBlock);
+      left -= block;
+      V sums[Height][Vectors] = {};
+      for (i64 k = block; k > 0; --k, a += run.a_k_stride, b += run.b_k_stride) {
+        if constexpr (kShort) {  // it would outrun the hardware prefetcher
+          UNROLL for (int v = 0; v < Vectors; v += kVectorsPerLine) {
+            __builtin_prefetch(b_at(v) + 1024 / kVectorBytes);
+          }
+        } else {
+          __builtin_prefetch(run.prefetch, 0, 2);
+          run.prefetch += run.prefetch_step;
+        }
+        // The longer side is the outer loop, so that only the shorter stays in registers.
+        UNROLL for (int i = 0; i < Height * Vectors; ++i) {
+          const int row = Height >= Vectors ? i / Vectors : i % Height;
+          const int v = Height >= Vectors ? i % Vectors : i / Height;
+          const Real* const from = a + row * run.a_row_stride;
+          sums[row][v] = multiply_add<Kind>(sums[row][v], broadcast(from[0]),
+                                            broadcast(from[elements_per_k(Kind) - 1]),
+                                            load_bytes<V>(b_at(v), sizeof(V)));
+        }
+      }
+      if constexpr (kInteger) {
+        UNROLL for (int row = 0; row < Height; ++row) {
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            sums[row][v] = run.column_scales[v].real(sums[row][v], run.row_scales[row]);
+          }
+        }
+        run.row_scales += Height;
+      }
+      const auto write = [&](bool add) LAMBDA_INLINE {
+        UNROLL for (int row = 0; row < Height; ++row) {
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            Real* const to = run.c + row * run.c_row_stride + v * kLanes<Real>;
+            store_bytes(to, add ? load_bytes<V>(to, sizeof(V)) + sums[row][v] : sums[row][v],
+                        sizeof(V));
+          }
+        }
+      };
+      accumulate ? write(true) : write(false);
+    } while (left > 0);
   }
 }
 
-template <class Real, int... Index>
-auto strip_function(int rows, Instruction product, Dtype dtype,
-                    std::integer_sequence<int, Index...>) {
-  constexpr Instruction kPaired = kMayPair<Real> ? Instruction::kPairs : Instruction::kReal;
-  static constexpr std::array kTables{
-      std::array{multiply_strip<Real, Index + 1, Instruction::kReal, false>...},
-      std::array{
-          multiply_strip<Real, Index + 1, Instruction::kReal, std::is_same_v<Real, float>>...},
-      std::array{multiply_strip<Real, Index + 1, kPaired, false>...}};
-  return kTables[product == Instruction::kPairs ? 2 : dtype != kDtypeOf<Real>][rows - 1];
+template <class Real, Instruction Kind, int Index>
+constexpr auto tile_entry() {
+  constexpr int kHeight = Index / kMaxTileVectors + 1, kVectors = Index % kMaxTileVectors + 1;
+  void (*function)(const TileRun<Real>&) = nullptr;
+  if constexpr (is_built<Real>(Kind) && kVectors <= tile_vectors(Kind, kHeight)) {
+    function = multiply_tiles<Real, kHeight, kVectors, Kind>;
+  }
+  return function;
+}
+
+template <class Real, Instruction Kind, int... Index>
+constexpr auto tile_table(std::integer_sequence<int, Index...>) {
+  return std::array{tile_entry<Real, Kind, Index>()...};
 }
 
 template <class Real>
-auto strip_function(int rows, Instruction product, Dtype dtype) {
-  return strip_function<Real>(rows, product, dtype, std::make_integer_sequence<int, kTileRows>());
+INLINE void run_tiles(Instruction instruction, int rows, int vectors, const TileRun<Real>& run) {
+  constexpr std::make_integer_sequence<int, kTileRows * kMaxTileVectors> kShapes;
+  static constexpr std::array kTables{
+      tile_table<Real, Instruction::kReal>(kShapes), tile_table<Real, Instruction::kPairs>(kShapes),
+      tile_table<Real, Instruction::kBytes>(kShapes), tile_table<Real, Instruction::kDot>(kShapes)};
+  kTables[int(instruction)][(rows - 1) * kMaxTileVectors + vectors - 1](run);
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -15,14 +15,14 @@ class NormalizedRow {
   using Math = Simd<Real>;
   using Step = typename Cell<Math>::Step;
 
-  // `products` is a token of scratch pre-activations.
-  NormalizedRow(const GateWeights<Real>& weights, i64 hidden, const V* products)
+  // `input` and `recurrent` are a token's W_ih x and W_hh h, in the order of Form::kGates.
+  NormalizedRow(const GateWeights<Real>& weights, const V* input, const V* recurrent)
       : weights_(weights),
-        hidden_(hidden),
+        hidden_(weights.hidden),
         vectors_(weights.vectors),
-        input_(products),
-        recurrent_(products + kGates * vectors_) {
-    const auto [of_input, of_recurrent] = moments<2, kGates>(products);
+        input_(input),
+        recurrent_(recurrent) {
+    const auto [of_input, of_recurrent] = moments<2, kGates>({input, recurrent});
     input_moments_ = of_input, recurrent_moments_ = of_recurrent;
   }
 
@@ -33,7 +33,7 @@ class NormalizedRow {
       c[v] = plain.c;
       h[v] = plain.o;
     }
-    const Moments<Real> cell_moments = moments<1, 1>(c)[0];
+    const Moments<Real> cell_moments = moments<1, 1>({c})[0];
     for (i64 v = 0; v < vectors_; ++v) {
       Step plain{};
       plain.o = h[v];
@@ -44,8 +44,8 @@ class NormalizedRow {
   // The vectors of scratch that backward needs for each vector of units.
   static constexpr int kScratch = sizeof(Step) / sizeof(V) + 1 + kGates;
 
-  // Moves dc one step back, adds to the sums, and writes h and the gradients of the two products,
-  // which are dense. c_prev(v) and dh(v) give vectors of the c_prev c and of the gradient of h.
+  // Moves dc one step back, adds to the sums, and writes h and the gradients of the two GEMMs,
+  // which are dense. c_prev(v) and dh(v) give vectors of the previous c and of the gradient of h.
   template <class PreviousCell, class OutputGradient>
   void backward(const PreviousCell& c_prev, const OutputGradient& dh, V* dc, V (*sums)[kSums],
                 Gains<Real>* gain_sums, V* scratch, V* h, Array d_input, Array d_recurrent) const {
@@ -58,7 +58,7 @@ class NormalizedRow {
       c[v] = kept.c = plain.c;
     }
 
-    const Moments<Real> cell_moments = moments<1, 1>(c)[0];
+    const Moments<Real> cell_moments = moments<1, 1>({c})[0];
     Means cell_means;
     for (i64 v = 0; v < vectors_; ++v) {
       const V n = cell_moments.normalized(c[v]);
@@ -67,21 +67,21 @@ class NormalizedRow {
       const V d_shifted = live(full.shifted_gradient(dh(v)), v);
       gain_sums[v].cell += d_shifted * n;
       gain_sums[v].cell_bias += d_shifted;
-      cell_means.add(dz[v] = d_shifted * weights_.gains[v].cell, n);
+      cell_means.add(dz[v * kGates] = d_shifted * weights_.gains[v].cell, n);
       if (h) h[v] = full.step.h;
     }
     cell_means.close(unit_share_);
 
     Means input_means, recurrent_means;
     for (i64 v = 0; v < vectors_; ++v) {
-      const auto cell = weights_.template cell<CellKind::kLstm>(v);
+      const auto cell = cell_at(v);
       const Gains<Real>& gains = weights_.gains[v];
       const V n = cell_moments.normalized(c[v]);
-      dc[v] += live(cell_means.gradient(cell_moments, dz[v], n), v);
+      dc[v] += live(cell_means.gradient(cell_moments, dz[v * kGates], n), v);
       V d[kGates];
       cell.backward(steps[v].linearize(cell, c_prev(v)), dh(v), dc[v], d, sums[v]);
       UNROLL for (int gate = 0; gate < kGates; ++gate) {
-        const i64 at = gate * vectors_ + v;
+        const i64 at = v * kGates + gate;
         const V n_input = input_moments_.normalized(input_[at]);
         const V n_recurrent = recurrent_moments_.normalized(recurrent_[at]);
         dz[at] = d[gate] = live(d[gate], v);
@@ -96,7 +96,7 @@ class NormalizedRow {
 
     for (int gate = 0; gate < kGates; ++gate) {
       for (i64 v = 0; v < vectors_; ++v) {
-        const i64 at = gate * vectors_ + v, unit = v * kLanes<Real>;
+        const i64 at = v * kGates + gate, unit = v * kLanes<Real>;
         const auto write = [&](Array to, const Means& means, Moments<Real> of, V gain, V product) {
           store<Real>(to, gate * hidden_ + unit, hidden_ - unit,
                       means.gradient(of, dz[at] * gain, of.normalized(product)));
@@ -110,7 +110,7 @@ class NormalizedRow {
   }
 
  private:
-  // Of the gradient d of a row's normalized values n, and of d * n.
+  // The row's means of d and of d * n, where n is a normalized value and d is its gradient.
   struct Means {
     V d_sum{}, dn_sum{};
     Real d = 0, dn = 0;
@@ -128,27 +128,33 @@ class NormalizedRow {
     }
   };
 
+  INLINE Cell<Math> cell_at(i64 v) const {
+    return weights_.template cell<Math, CellKind::kLstm>([v](const auto& read)
+                                                             LAMBDA_INLINE { return read(v); });
+  }
+
+  // Zeroes the lanes past the last unit.
   INLINE V live(V value, i64 v) const {
     return Math::first_lanes(value, hidden_ - v * kLanes<Real>);
   }
 
-  // Of consecutive rows, side by side since each is a long chain. The variance is taken about the
-  // mean, since a cell state can be large beside its spread.
-  template <int Rows, int Blocks>
-  INLINE std::array<Moments<Real>, Rows> moments(const V* rows) const {
+  // The moments of several rows at once, so that their chains of additions overlap. The variance is
+  // taken about the mean, since a cell state can be large beside its spread.
+  template <int Count, int Blocks>
+  INLINE std::array<Moments<Real>, Count> moments(const std::array<const V*, Count>& rows) const {
     const auto means_of = [&](const auto& term) {
-      V sums[Rows][Blocks] = {};
-      const auto add = [&](i64 v, i64 lanes) __attribute__((always_inline)) {
-        UNROLL for (int block = 0; block < Rows * Blocks; ++block) {
+      V sums[Count][Blocks] = {};
+      const auto add = [&](i64 v, i64 lanes) LAMBDA_INLINE {
+        UNROLL for (int block = 0; block < Count * Blocks; ++block) {
           const int row = block / Blocks;
           sums[row][block % Blocks] +=
-              Math::first_lanes(term(row, rows[block * vectors_ + v]), lanes);
+              Math::first_lanes(term(row, rows[row][v * Blocks + block % Blocks]), lanes);
         }
       };
       for (i64 v = 0; v + 1 < vectors_; ++v) add(v, kLanes<Real>);
       add(vectors_ - 1, hidden_ - (vectors_ - 1) * kLanes<Real>);
-      std::array<Real, Rows> means;
-      UNROLL for (int row = 0; row < Rows; ++row) {
+      std::array<Real, Count> means;
+      UNROLL for (int row = 0; row < Count; ++row) {
         UNROLL for (int block = 1; block < Blocks; ++block) sums[row][0] += sums[row][block];
         means[row] = Math::sum(sums[row][0]) * (unit_share_ / Blocks);
       }
@@ -157,8 +163,8 @@ class NormalizedRow {
     const auto means = means_of([](int, V value) { return value; });
     const auto variances =
         means_of([&](int row, V value) { return (value - means[row]) * (value - means[row]); });
-    std::array<Moments<Real>, Rows> found;
-    UNROLL for (int row = 0; row < Rows; ++row) {
+    std::array<Moments<Real>, Count> found;
+    UNROLL for (int row = 0; row < Count; ++row) {
       found[row] = {means[row], 1 / std::sqrt(variances[row] + Real(kNormEpsilon))};
     }
     return found;
@@ -168,11 +174,11 @@ class NormalizedRow {
     const Gains<Real>& gains = weights_.gains[v];
     V z[kGates];
     UNROLL for (int gate = 0; gate < kGates; ++gate) {
-      const i64 at = gate * vectors_ + v;
+      const i64 at = v * kGates + gate;
       z[gate] = gains.input[gate] * input_moments_.normalized(input_[at]) +
                 gains.recurrent[gate] * recurrent_moments_.normalized(recurrent_[at]);
     }
-    return weights_.template cell<CellKind::kLstm>(v).forward(z, c_prev);
+    return cell_at(v).forward(z, c_prev);
   }
 
   INLINE NormalizedStep<Math> finish(const Step& plain, i64 v, V normalized_c) const {

@@ -1,5 +1,4 @@
-// The batch rows of one direction that one thread group runs, and the order in which it visits
-// them.
+// The batch rows of one direction that one thread group runs from the first step to the last.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +9,14 @@
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
-// A chunk holds the steps whose input GEMM and weight gradients are computed together.
-constexpr i64 kChunkTokens = 256;
-
-// One token of a chunk: a step of the row that is at `slot` in its block.
+// One step of one batch row.
 struct Token {
-  i64 t, slot;
+  i64 t;
+  i64 slot;   // the row's place in its block
+  i64 index;  // Sequence::token
 };
 
-// The rows of one direction that one threads runs from start to end.
+// Rows go in blocks, each through the whole sequence, and a block's steps go in chunks.
 class Partition {
  public:
   Partition(const Layer& layer, const Schedule& schedule, int index)
@@ -28,7 +26,7 @@ class Partition {
         threads(schedule.group_threads) {
     const int count = schedule.partitions_per_direction;
     const Sequence& s = layer.sequence;
-    // Packed rows are sorted, so they are dealt in turn; others stay beside their neighbours.
+    // Packed rows are sorted by length, so partitions take them in turn to get equal work.
     const i64 part = index % count;
     const i64 end = s.offsets ? s.batch : s.batch * (part + 1) / count;
     for (i64 row = s.offsets ? part : s.batch * part / count; row < end;
@@ -40,8 +38,8 @@ class Partition {
       std::stable_sort(tracks_.begin(), tracks_.end(),
                        [](auto& a, auto& b) { return a.length > b.length; });
     }
-    block_rows = ceil_div(tracks_.size(), ceil_div(tracks_.size(), kChunkTokens));
-    chunk_size = block_rows * min(s.steps, kChunkTokens / block_rows);
+    block_rows = ceil_div(tracks_.size(), ceil_div(tracks_.size(), schedule.chunk_tokens));
+    chunk_size = block_rows * min(s.steps, schedule.chunk_tokens / block_rows);
     tokens.reserve(chunk_size);
   }
 
@@ -67,7 +65,8 @@ class Partition {
                                                 [&](auto& track) { return track.active(t); }) -
                            block;
         if (i64(tokens.size()) + active > chunk_size) break;
-        for (i64 slot = 0; slot < active; ++slot) tokens.push_back({t, slot});
+        for (i64 slot = 0; slot < active; ++slot)
+          tokens.push_back({t, slot, layer.sequence.token(t, block[slot].row)});
       }
       visit(i64(tokens.size()));
     }
@@ -82,7 +81,7 @@ class Partition {
     }
   }
 
-  // Shares a loop over rows that each cost about `width` scalar instructions.
+  // A parallel loop over rows that each cost about `width` scalar instructions.
   template <class Visit>
   void for_each(i64 count, i64 width, const Visit& visit) {
     threads.parallel_for(count, count * width / kLanes<float>, [&](i64 begin, i64 end) {
@@ -94,9 +93,7 @@ class Partition {
   int row_slices() const { return min(threads.size(), block_rows); }
 
   // Where a token of the chunk lies in the layer's tensors.
-  i64 token(i64 index) const {
-    return layer.sequence.token(tokens[index].t, block[tokens[index].slot].row);
-  }
+  i64 token(i64 index) const { return tokens[index].index; }
   i64 element(const Strides& strides, i64 index) const {
     return layer.sequence.element(strides, tokens[index].t, block[tokens[index].slot].row);
   }
@@ -148,7 +145,7 @@ std::vector<std::unique_ptr<Worker>> make_workers(const Layer& layer, const Sche
   return workers;
 }
 
-// Packs the weights, then runs every worker with its threads.
+// Packs the weights, then runs every worker with its thread group.
 template <class Weights, class Worker>
 void run_partitions(const Schedule& schedule, const std::optional<Weights> (&unpacked)[2],
                     const std::vector<std::unique_ptr<Worker>>& workers) {

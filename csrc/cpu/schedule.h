@@ -5,11 +5,13 @@
 #include "cpu/target.h"
 #include "cpu/thread_group.h"
 #include "cpu/threads.h"
+#include "system.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
 struct Schedule {
   int partitions_per_direction, group_threads, threads;
+  i64 chunk_tokens = 256;
   Processor processor;
 
   Schedule(const Layer& layer, Processor processor, bool private_gradients) : processor(processor) {
@@ -21,7 +23,7 @@ struct Schedule {
     const auto bytes = [&](i64 elements) { return elements * size_of(wide(layer.dtype)); };
     const i64 cost = (s.tokens + 1) * layer.directions * weights / kLanes<float>;
     // A second core also doubles the cache, which pays in the smallest call.
-    const bool fills_cache = 4 * bytes(weights) > 3 * kCoreCacheBytes;
+    const bool fills_cache = 4 * bytes(weights) > 3 * system::cpu().l2_bytes;
     threads = min(processor.threads, max(1 + fills_cache, cost / kMinThreadCost));
     if (threads > 1 && teams_start_slowly()) {
       threads = max(1, min(threads, cost / kMinNewThreadCost));
@@ -29,8 +31,9 @@ struct Schedule {
     const int per_direction = max(1, threads / layer.directions);
     // A partition streams all the weights of a step for its own rows, which takes enough rows to
     // pay unless they stay in the core's cache. Its private gradients may be no larger than its
-    // parallel_for of the gates.
-    const bool cached = bytes(s.steps == 1 ? weights : rows * layer.output) <= kCoreCacheBytes;
+    // share of the gates.
+    const bool cached =
+        bytes(s.steps == 1 ? weights : rows * layer.output) <= system::cpu().l2_bytes;
     i64 most = s.batch / (cached ? 1 : s.steps == 1 ? kTileRows : 2 * kTileRows);
     if (private_gradients) most = min(most, s.tokens / (layer.input + layer.output));
     partitions_per_direction = max(1, min(per_direction, most));
@@ -43,7 +46,6 @@ struct Schedule {
   }
 
  private:
-  static constexpr i64 kCoreCacheBytes = 1 << 20;
   static constexpr i64 kMinThreadCost = 8 * ThreadGroup::kMinSliceCost, kMinNewThreadCost = 1 << 19;
 };
 

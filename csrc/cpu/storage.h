@@ -11,6 +11,9 @@ using Floats = Vector<float>;
 using Words = VectorOf<uint32_t, kLanes<float>>::Type;
 using Halves = VectorOf<uint16_t, kLanes<float>>::Type;
 
+template <class Real>
+constexpr Dtype kDtypeOf = std::is_same_v<Real, float> ? Dtype::kFloat32 : Dtype::kFloat64;
+
 constexpr uint32_t kInfinityBits = 0x7f800000;
 constexpr uint32_t kHalfRebias = (127 - 15) << 23;
 
@@ -71,10 +74,39 @@ INLINE void store(Array to, i64 index, i64 count, Vector<Real> value) {
   store_bytes(static_cast<Real*>(to.data) + index, value, count * sizeof(Real));
 }
 
+// Loads and stores of tensors. With `Plain`, the caller has checked that a whole vector is wanted
+// and that the dtype is Real, which spares an inner loop both tests.
+template <class Real, bool Plain>
+struct Access {
+  static INLINE Vector<Real> load(Array from, i64 index, i64 count) {
+    return INSTRUCTION_SET::load<Real>(checked(from), index, Plain ? kLanes<Real> : count);
+  }
+  static INLINE void store(Array to, i64 index, i64 count, Vector<Real> value) {
+    INSTRUCTION_SET::store<Real>(checked(to), index, Plain ? kLanes<Real> : count, value);
+  }
+
+ private:
+  static INLINE Array checked(Array array) {
+    return {array.data, Plain ? kDtypeOf<Real> : array.dtype};
+  }
+};
+
+// Calls visit(access) for one vector of a row that has `count` elements left.
+template <class Real, class Visit>
+INLINE void with_access(Dtype dtype, i64 count, const Visit& visit) {
+  if (dtype == kDtypeOf<Real> && count >= kLanes<Real>) return visit(Access<Real, true>());
+  visit(Access<Real, false>());
+}
+
 // A null source gives zeros.
 template <class Real>
 void read_row(Vector<Real>* to, Array from, i64 count) {
-  for (i64 i = 0; i < count; i += kLanes<Real>) {
+  i64 i = 0;
+  if (from && from.dtype == kDtypeOf<Real>) {
+    for (; i + kLanes<Real> <= count; i += kLanes<Real>)
+      *to++ = Access<Real, true>::load(from, i, 0);
+  }
+  for (; i < count; i += kLanes<Real>) {
     *to++ = from ? load<Real>(from, i, count - i) : Vector<Real>{};
   }
 }
@@ -83,7 +115,12 @@ void read_row(Vector<Real>* to, Array from, i64 count) {
 template <class Real>
 void write_row(Array to, const Vector<Real>* from, i64 count) {
   if (!to) return;
-  for (i64 i = 0; i < count; i += kLanes<Real>) store<Real>(to, i, count - i, *from++);
+  i64 i = 0;
+  if (to.dtype == kDtypeOf<Real>) {
+    for (; i + kLanes<Real> <= count; i += kLanes<Real>)
+      Access<Real, true>::store(to, i, 0, *from++);
+  }
+  for (; i < count; i += kLanes<Real>) store<Real>(to, i, count - i, *from++);
 }
 
 inline void zero_row(Array to, i64 count) {
@@ -95,34 +132,37 @@ constexpr i64 vectors_for(i64 count) {
   return ceil_div(count, kLanes<Real>);
 }
 
+// A view of a matrix whose rows are whole vectors.
 template <class Real>
-constexpr Dtype kDtypeOf = std::is_same_v<Real, float> ? Dtype::kFloat32 : Dtype::kFloat64;
+struct Rows {
+  Vector<Real>* data = nullptr;
+  i64 stride = 0;  // in vectors
 
-// Uninitialised scratch whose rows are whole vectors.
+  INLINE Vector<Real>* operator[](i64 row) const { return data + row * stride; }
+  INLINE Real* scalars(i64 row) const { return reinterpret_cast<Real*>((*this)[row]); }
+  INLINE Array array(i64 row) const { return {(*this)[row], kDtypeOf<Real>}; }
+  INLINE Rows from(i64 row) const { return {(*this)[row], stride}; }
+};
+
+// Uninitialised scratch memory for such a matrix.
 template <class Real>
-class Matrix {
+class Matrix : public Rows<Real> {
  public:
   Matrix() = default;
   // Rows start at -margin. An odd stride spreads a column over the sets of the cache.
   Matrix(i64 rows, i64 columns, i64 margin = 0)
-      : stride_(vectors_for<Real>(columns) | 1),
-        memory_((margin + rows) * stride_ * kVectorBytes),
-        data_(static_cast<Vector<Real>*>(memory_.data()) + margin * stride_) {}
-
-  INLINE Vector<Real>* operator[](i64 row) const { return data_ + row * stride_; }
-  INLINE Real* scalars(i64 row) const { return reinterpret_cast<Real*>((*this)[row]); }
-  INLINE Array array(i64 row) const { return {(*this)[row], kDtypeOf<Real>}; }
-  i64 vector_stride() const { return stride_; }
-  i64 stride() const { return stride_ * kLanes<Real>; }
-  void zero(i64 row) const { zero_row(array(row), stride()); }
-  void copy(i64 from, i64 to) const {
-    std::memcpy((*this)[to], (*this)[from], stride_ * kVectorBytes);
+      : Rows<Real>{nullptr, vectors_for<Real>(columns) | 1},
+        memory_((margin + rows) * row_bytes()) {
+    this->data = static_cast<Vector<Real>*>(memory_.data()) + margin * this->stride;
   }
 
+  void zero(i64 row) const { std::memset((*this)[row], 0, row_bytes()); }
+  void copy(i64 from, i64 to) const { std::memcpy((*this)[to], (*this)[from], row_bytes()); }
+
  private:
-  i64 stride_ = 0;
+  i64 row_bytes() const { return this->stride * kVectorBytes; }
+
   Scratch memory_;
-  Vector<Real>* data_ = nullptr;
 };
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -32,7 +32,7 @@ std::vector<Build> runnable_builds() {
   if (cpu.avx512) builds.push_back({"avx512", &avx512::kKernels, cpu.avx512_vnni});
   if (cpu.avx2) builds.push_back({"avx2", &avx2::kKernels, cpu.avx_vnni});
 #endif
-  builds.push_back({"baseline", &baseline::kKernels, false});
+  builds.push_back({"baseline", &baseline::kKernels, system::cpu().neon_dot});
   return builds;
 }
 
