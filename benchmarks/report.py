@@ -87,7 +87,7 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        stored = json.loads(path.read_text())
+        stored = json.loads(path.read_text("utf-8"))
         return cls(stored["machine"], [Result(**row) for row in stored["rows"]])
 
     def tables(self) -> str:
@@ -116,7 +116,8 @@ class Results:
         stem.with_suffix(".md").write_text(
             f"# Results on {self.machine}\n\nWritten by `pytest benchmarks`. See "
             "[the method](../benchmarks.md). Speed-ups are in brackets, and losses are bold.\n\n"
-            f"{merged.tables()}\n"
+            f"{merged.tables()}\n",
+            "utf-8",
         )
         draw_chart(merged, stem.with_suffix(".png"))
 

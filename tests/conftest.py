@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 from contextlib import ExitStack
 
@@ -69,6 +70,8 @@ def cuda(monkeypatch):
     """The device on which tensors reach the CUDA kernels: a GPU, or else the emulator."""
     if HAS_GPU:
         return "cuda"
+    if sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("the emulator needs Linux and a C++ compiler")
     emulator.install(monkeypatch, GPUS["H100"])
     return "cpu"
 

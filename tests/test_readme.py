@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
     ["README.md", "docs/api.md", "docs/recipes.md", "docs/integrations.md", "docs/serving.md"],
 )
 def test_python_blocks(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     names = {}
     for block in blocks:

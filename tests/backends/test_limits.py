@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,7 @@ def bytes_in_use(device):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_over_10_000_calls_of_changing_shape(real_device):
     lstm, generator, used = FusedLSTM(8, 24, 2, device=real_device), random.Random(0), []
     for call in range(10_000):
