@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 
 #include "passes.h"
-#include "plain_call.h"
 #include "system.h"
 
 namespace lstm {
@@ -18,22 +17,23 @@ void bind(py::module_& module);
 PYBIND11_MODULE(_native, module) {
   find_torch();
   system::initialize();
-  // Every call of a layer makes this one, so it goes without pybind11's dispatch.
+  // Every call of a layer makes these, so they go without pybind11's dispatch.
   static PyMethodDef functions[] = {
       {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)),
        METH_FASTCALL, nullptr},
+      {"fingerprint", fingerprint, METH_O, nullptr},
       {}};
   if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
 
   py::class_<Target>(module, "Target");
-  py::class_<WeightStore>(module, "WeightStore").def(py::init<bool>());
+  py::class_<WeightStore>(module, "WeightStore").def(py::init<std::vector<uintptr_t>>());
   py::class_<Passes>(module, "Passes")
       .def(py::init<py::handle, const std::vector<std::string>&, std::vector<i64>,
                     const std::map<std::string, Passes::Part>&>())
+      .def("with_weights", &Passes::with_weights, py::keep_alive<0, 2>(), py::keep_alive<0, 3>())
       .def("forward", &Passes::forward)
       .def("backward", &Passes::backward);
 
-  bind_plain_call(module);
   cpu::bind(module);
 #ifndef NO_CUDA
   cuda::bind(module);

@@ -8,8 +8,7 @@ namespace lstm {
 // The kernels know a cell only through this file. Every kind has kGates gate slots, each fed by
 // W_ih x, W_hh h or their sum. A GRU's state c is its h, and its slots i, f, g and o hold r, z, the
 // candidate's W_ih x and the candidate's W_hh h.
-// The Elman kinds have no arithmetic here: they run as step programs of csrc/scan.
-enum class CellKind { kLstm, kGru, kRnnTanh, kRnnRelu };
+enum class CellKind { kLstm, kGru };
 
 constexpr int kGates = 4;      // i, f, g, o
 constexpr int kPeepholes = 3;  // i, f, o
@@ -26,11 +25,7 @@ INLINE constexpr int summed_gates(CellKind kind) { return kind == CellKind::kLst
 INLINE constexpr bool sums_gemms(CellKind kind) { return summed_gates(kind) == kGates; }
 
 // A weight or bias is this many blocks of `hidden` rows.
-INLINE constexpr int weight_blocks(CellKind kind) {
-  return kind == CellKind::kLstm ? kGates : kind == CellKind::kGru ? 3 : 1;
-}
-// Forward saves this many blocks of `hidden` values for each token.
-INLINE constexpr int saved_blocks(CellKind kind) { return weight_blocks(kind) > 1 ? kGates : 2; }
+INLINE constexpr int weight_blocks(CellKind kind) { return kind == CellKind::kGru ? 3 : kGates; }
 // The block of W_ih and b_ih, or of W_hh and b_hh, that feeds a gate. Negative for none.
 INLINE constexpr int input_block(CellKind kind, int gate) {
   return gate < weight_blocks(kind) ? gate : -1;

@@ -83,8 +83,8 @@ struct Layer {
   INLINE i64 y_stride() const { return directions * output; }
   INLINE bool projected() const { return output != hidden; }
   INLINE bool normalized() const { return bool(direction[0].weights.ln_ih); }
-  INLINE i64 gate_width() const { return (normalized() ? 2 : 1) * saved_blocks(kind) * hidden; }
-  INLINE i64 gate_stride() const { return gate_width(); }
+  INLINE i64 gate_width() const { return (normalized() ? 2 : 1) * kGates * hidden; }
+  INLINE i64 gate_stride() const { return directions * gate_width(); }
 
   // The h that feeds step t, before recurrent dropout: null stands for zeros.
   INLINE Array previous_h(const Direction& d, const Sequence& s, const Track& track, i64 t) const {

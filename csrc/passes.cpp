@@ -43,7 +43,7 @@ Passes::Passes(py::handle call, const std::vector<std::string>& weight_fields,
   whole.keep_scale = scale_of_kept(field<double>(config, "recurrent_dropout"));
   whole.direction[0].reverse = field<bool>(config, "reverse");
   blank_.layers = field<int>(config, "num_layers");
-  blank_.passed_scale = scale_of_kept(field<double>(config, "dropout"));
+  blank_.dropout_scale = scale_of_kept(field<double>(config, "dropout"));
   for (const std::string& name : weight_fields) {
     for (const WeightField& weight : kWeightFields) {
       if (name == weight.name) fields_.push_back(weight.member);
@@ -66,11 +66,14 @@ std::vector<Weights> Passes::read_weights(const Read& read) const {
   return all;
 }
 
-Passes Passes::with_weights(const py::tuple& weights) const {
+Passes Passes::with_weights(const py::tuple& weights, WeightStore* store) const {
   Passes fixed = *this;
   fixed.blank_.weights = read_weights([&](size_t at) {
-    return Array{TensorView(weights[at - kFirstWeight]).start(), blank_.whole.dtype};
+    const TensorView view(weights[at - kFirstWeight]);
+    view.require_storage();
+    return Array{view.start(), blank_.whole.dtype};
   });
+  fixed.blank_.whole.store = store;
   fixed.input_sizes_.resize(kFirstWeight);
   return fixed;
 }
@@ -90,9 +93,9 @@ void Passes::read_rows(Stack& stack, py::handle rows, const Tensors& tensors) co
     s.reset_step_stride = view.strides[0];
     s.reset_row_stride = view.strides[1];
   }
-  whole.direction[0].keep = tensors.table<bool>(rows.attr("keep"), input_sizes_[kH0]);
-  stack.passed =
-      tensors.table<bool>(rows.attr("passed"), (stack.layers - 1) * s.tokens * whole.y_stride());
+  whole.direction[0].keep = tensors.table<bool>(rows.attr("recurrent_mask"), input_sizes_[kH0]);
+  stack.dropout_masks = tensors.table<bool>(rows.attr("dropout_masks"),
+                                            (stack.layers - 1) * s.tokens * whole.y_stride());
 }
 
 Array Passes::read_tokens(Tensors& tensors, py::handle tensor, i64 width, Strides& strides) const {
@@ -137,11 +140,10 @@ void Passes::attach(Stack& stack, Array saved, i64 size) const {
 }
 
 void Passes::forward(const Target& target, py::handle rows, const py::tuple& inputs,
-                     const py::tuple& outputs, py::handle saved, WeightStore* store) const {
+                     const py::tuple& outputs, py::handle saved) const {
   Tensors tensors(item(outputs, kY), blank_.whole.dtype, target.alignment());
   Stack stack = open(rows, inputs, tensors);
   if (!saved.is_none()) attach(stack, tensors.output(saved), TensorView(saved).size());
-  stack.whole.store = store;
   Direction& d = stack.whole.direction[0];
   d.h0 = tensors.input(item(inputs, kH0), input_sizes_[kH0]);
   d.c0 =

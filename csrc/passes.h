@@ -20,12 +20,12 @@ class Passes {
   Passes(py::handle call, const std::vector<std::string>& weight_fields,
          std::vector<i64> input_sizes, const std::map<std::string, Part>& saved_parts);
 
-  // Passes whose inputs are x, h0 and c0 alone. The weights must need no copy, and must outlive
-  // them.
-  Passes with_weights(const py::tuple& weights) const;
+  // A frozen layer's passes, whose inputs are x, h0 and c0 alone. The weights must be contiguous
+  // and aligned. They and the store must outlive the result.
+  Passes with_weights(const py::tuple& weights, WeightStore* store) const;
 
   void forward(const Target& target, py::handle rows, const py::tuple& inputs,
-               const py::tuple& outputs, py::handle saved, WeightStore* store) const;
+               const py::tuple& outputs, py::handle saved) const;
   void backward(const Target& target, py::handle rows, const py::tuple& inputs, py::handle saved,
                 const py::tuple& incoming, const py::list& gradients, bool last_use) const;
 

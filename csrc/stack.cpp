@@ -6,9 +6,9 @@ namespace lstm {
 namespace {
 
 // What both passes do around the layers.
-class Walk {
+class LayerLoop {
  public:
-  Walk(const Stack& stack, Backend& backend)
+  LayerLoop(const Stack& stack, Backend& backend)
       : stack_(stack), backend_(backend), sequence_(stack.whole.sequence) {
     if (!stack.batch_sizes.empty()) describe_packing();
   }
@@ -65,10 +65,10 @@ class Walk {
 
   // A layer's output, or its gradient, after the dropout that follows the layer.
   Buffer dropped(int depth, const Buffer& values, bool in_place) {
-    if (!stack_.passed) return values;
+    if (!stack_.dropout_masks) return values;
     const Buffer result = in_place ? values : allocate();
-    backend_.copy({values.array, result.array, output_size(), stack_.passed + depth * output_size(),
-                   stack_.passed_scale});
+    backend_.copy({values.array, result.array, output_size(),
+                   stack_.dropout_masks + depth * output_size(), stack_.dropout_scale});
     return result;
   }
 
@@ -96,7 +96,7 @@ class Walk {
       d.y = y + dir * layer.output;
       d.dy = dy + dir * layer.output;
       for (Array* c : {&d.c_steps, &d.dc_steps}) *c = *c + dir * layer.hidden;
-      d.gates = d.gates + index * tokens * layer.gate_width();
+      d.gates = d.gates + depth * tokens * layer.gate_stride() + dir * layer.gate_width();
       d.cells = d.cells + index * tokens * layer.hidden;
     }
     return layer;
@@ -121,7 +121,7 @@ class Walk {
 
 }  // namespace
 
-void forward(const Stack& stack, Backend& backend) { Walk(stack, backend).forward(); }
-void backward(const Stack& stack, Backend& backend) { Walk(stack, backend).backward(); }
+void forward(const Stack& stack, Backend& backend) { LayerLoop(stack, backend).forward(); }
+void backward(const Stack& stack, Backend& backend) { LayerLoop(stack, backend).backward(); }
 
 }  // namespace lstm

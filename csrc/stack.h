@@ -31,8 +31,8 @@ struct Stack {
   // gave them. Otherwise they are after dropout, and the last is left out.
   Array outputs;
   bool keeps_every_output;
-  const bool* passed;  // [layers - 1, tokens, y_stride] dropout between layers
-  double passed_scale;
+  const bool* dropout_masks;  // [layers - 1, tokens, y_stride] dropout between layers
+  double dropout_scale;
 };
 
 void forward(const Stack& stack, Backend& backend);

@@ -6,29 +6,20 @@
 namespace lstm {
 namespace {
 
+constexpr int32_t kCpu = 1;  // DLPack's device type
 constexpr const char* kChanged =
     "a tensor changed its shape, dtype or device during a layer's call";
-
-// The memory layout of DLPack 1.x's DLManagedTensorVersioned.
-struct OwnedTensor {
-  uint32_t major, minor;
-  void* context;
-  void (*release)(void* self);
-  uint64_t flags;
-  TensorView view;
-};
 
 // The memory layout of DLPack 1.x's DLPackExchangeAPI, up to the last entry in use.
 struct ExchangeApi {
   uint32_t major, minor;
   const ExchangeApi* previous;  // an older major version's, or null
-  void *allocate, *export_owning;
-  int (*import_owning)(OwnedTensor* tensor, PyObject** object);
+  void *allocate, *export_owning, *import_owning;
   int (*export_view)(void* object, TensorView* view);
 };
 
 struct Torch {
-  py::handle tensor_type, parameter_type, is_neg;
+  py::handle tensor_type, parameter_type, is_neg, version;
   const ExchangeApi* api;
 };
 
@@ -39,6 +30,7 @@ const Torch& torch() {
     found.tensor_type = py::object(module.attr("Tensor")).release();
     found.parameter_type = py::object(module.attr("nn").attr("Parameter")).release();
     found.is_neg = py::object(found.tensor_type.attr("is_neg")).release();
+    found.version = PyUnicode_InternFromString("_version");
     const ExchangeApi* api = found.tensor_type.attr("__dlpack_c_exchange_api__")
                                  .cast<py::capsule>()
                                  .get_pointer<ExchangeApi>();
@@ -57,6 +49,53 @@ bool is_negated(py::handle tensor) {
   return flag.ptr() == Py_True;
 }
 
+// False for anything but an ordinary tensor with memory.
+bool try_view(py::handle tensor, TensorView& view) {
+  const py::handle type = py::type::handle_of(tensor);
+  if (!type.is(torch().tensor_type) && !type.is(torch().parameter_type)) return false;
+  if (torch().api->export_view(tensor.ptr(), &view) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+// Negative for an inference tensor, which has none.
+int64_t version_of(py::handle tensor) {
+  const auto version =
+      py::reinterpret_steal<py::object>(PyObject_GetAttr(tensor.ptr(), torch().version.ptr()));
+  if (version) return PyLong_AsLongLong(version.ptr());
+  PyErr_Clear();
+  return -1;
+}
+
+// A hash of values along the diagonal, which crosses every gate's rows and ends at the last one.
+template <class Bits>
+int64_t sample(const TensorView& view) {
+  constexpr int kSamples = 16;
+  constexpr uint64_t kPrime = 0x100000001b3;
+  const int last = view.rank - 1;
+  const uint64_t rows = last > 0 ? view.shape[0] - 1 : 0, columns = view.shape[last] - 1;
+  const Bits* const values = reinterpret_cast<const Bits*>(view.start());
+  uint64_t hash = 0;
+  for (int i = 0; i < kSamples; ++i) {
+    hash = hash * kPrime + values[rows * i / (kSamples - 1) * view.strides[0] +
+                                  columns * i / (kSamples - 1) * view.strides[last]];
+  }
+  return hash;
+}
+
+int64_t sample_on_cpu(const TensorView& view) {
+  if (view.device_type != kCpu || !view.data || view.rank == 0 || view.size() == 0) return 0;
+  if (view.type_bits == 16) return sample<uint16_t>(view);
+  return view.type_bits == 32   ? sample<uint32_t>(view)
+         : view.type_bits == 64 ? sample<uint64_t>(view)
+                                : 0;
+}
+
+PyObject* as_bytes(const std::vector<int64_t>& words) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
+                                   words.size() * sizeof(int64_t));
+}
+
 py::object torch_dtype(Dtype dtype) {
   constexpr const char* kNames[] = {"float32", "float64", "float16", "bfloat16"};
   return py::module_::import("torch").attr(kNames[static_cast<int>(dtype)]);
@@ -69,26 +108,6 @@ TensorView::TensorView(py::handle tensor) {
 }
 
 void find_torch() { torch(); }
-
-bool try_view(py::handle tensor, TensorView& view) {
-  const py::handle type = py::type::handle_of(tensor);
-  if (!type.is(torch().tensor_type) && !type.is(torch().parameter_type)) return false;
-  if (torch().api->export_view(tensor.ptr(), &view) == 0) return true;
-  PyErr_Clear();
-  return false;
-}
-
-py::object quick_tensor(const TensorView& like) {
-  constexpr uintptr_t kAlignment = 64;  // as torch's
-  void* const memory =
-      ::operator new(sizeof(OwnedTensor) + kAlignment + like.size() * size_of(like.dtype()));
-  auto* const owned = new (memory) OwnedTensor{1, 0, nullptr, ::operator delete, 0, like};
-  owned->view.data = reinterpret_cast<char*>(round_up(uintptr_t(owned + 1), kAlignment));
-  owned->view.byte_offset = 0;
-  PyObject* tensor;
-  if (torch().api->import_owning(owned, &tensor) != 0) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(tensor);
-}
 
 Dtype TensorView::dtype() const {
   constexpr uint8_t kBfloatCode = 4;
@@ -107,6 +126,10 @@ bool TensorView::contiguous() const {
     expected *= shape[axis];
   }
   return true;
+}
+
+void TensorView::require_storage() const {
+  if (!data && size() > 0) throw std::runtime_error("a tensor that a layer needs has no storage");
 }
 
 Dtype dtype_of(py::handle given) {
@@ -138,8 +161,29 @@ PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count) try
       Py_RETURN_NONE;
     }
   }
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
-                                   words.size() * sizeof(int64_t));
+  return as_bytes(words);
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+}
+
+PyObject* fingerprint(PyObject*, PyObject* weights) try {
+  if (!PyTuple_CheckExact(weights) && !PyList_CheckExact(weights)) Py_RETURN_NONE;
+  std::vector<int64_t> words;
+  words.reserve(64);
+  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(weights); ++index) {
+    const py::handle weight = PySequence_Fast_GET_ITEM(weights, index);
+    TensorView view;
+    if (!py::type::handle_of(weight).is(torch().parameter_type) || !try_view(weight, view)) {
+      Py_RETURN_NONE;
+    }
+    const int64_t version = version_of(weight);
+    if (version < 0 && view.device_type != kCpu) Py_RETURN_NONE;
+    words.insert(words.end(), {reinterpret_cast<intptr_t>(weight.ptr()), version,
+                               reinterpret_cast<intptr_t>(view.start()), sample_on_cpu(view)});
+    words.insert(words.end(), view.strides, view.strides + view.rank);
+    words.insert(words.end(), view.shape, view.shape + view.rank);
+  }
+  return as_bytes(words);
 } catch (const std::bad_alloc&) {
   return PyErr_NoMemory();
 }
@@ -155,8 +199,7 @@ TensorView Tensors::checked(py::handle tensor, i64 size) const {
       view.device_index != like_view_.device_index) {
     throw std::runtime_error(kChanged);
   }
-  if (!view.data && size > 0)
-    throw std::runtime_error("a tensor that a layer needs has no storage");
+  view.require_storage();
   return view;
 }
 

@@ -28,22 +28,22 @@ struct TensorView {
   Dtype dtype() const;
   i64 size() const;
   bool contiguous() const;
+  void require_storage() const;
 };
 
 // Must come before any other use. Raises if torch's DLPack is of another major version.
 void find_torch();
-
-// False for anything but an ordinary tensor with memory.
-bool try_view(py::handle tensor, TensorView& view);
-
-// An uninitialised CPU tensor, in half the time of torch's own. Its storage cannot be resized.
-py::object quick_tensor(const TensorView& like);
 
 Dtype dtype_of(py::handle torch_dtype);
 
 // Bytes that are the same wherever the arguments' shapes, dtypes and devices are. An argument is
 // None, a tensor, or a tuple or list of tensors. None unless all are ordinary tensors with memory.
 PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count);
+
+// Bytes that change when a tensor of this tuple or list is replaced or written to. A write through
+// `.data` or NumPy leaves no version, so on the CPU they also hold a sample of the values. None
+// unless all are Parameters with memory, whose changes would show.
+PyObject* fingerprint(PyObject*, PyObject* weights);
 
 // Turns one call's tensors into pointers, and keeps alive the copies that this takes. Each is
 // checked for its device and size, which the caller's code may have changed since validation.
@@ -54,7 +54,7 @@ class Tensors {
 
   // Copies the tensor unless it is contiguous, aligned and of the call's dtype. None gives null.
   Array input(py::handle tensor, i64 size);
-  // Likewise, but only its last axis need be dense.
+  // As input(), but only the last axis need be dense.
   TensorView strided(py::handle tensor, i64 size);
   // For contiguous integers and masks.
   template <class T>

@@ -1,10 +1,13 @@
 // Whatever a backend derives from a frozen layer's weights, kept from call to call.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 namespace lstm {
 
@@ -13,7 +16,12 @@ class WeightStore {
   // The address of the weights that an entry comes from, and a tag for the form that it has.
   using Key = std::pair<const void*, const void*>;
 
-  explicit WeightStore(bool int8) : int8(int8) {}
+  explicit WeightStore(std::vector<uintptr_t> int8_addresses) : int8_(std::move(int8_addresses)) {}
+
+  // Whether the matrix at this address holds int8 codes and their scales.
+  bool is_int8(const void* matrix) const {
+    return std::count(int8_.begin(), int8_.end(), reinterpret_cast<uintptr_t>(matrix));
+  }
 
   // The first call for a key runs make(), which returns a std::shared_ptr<T>. Threads that ask at
   // the same time may each run it, since it may take the GIL and so cannot run under a lock.
@@ -29,9 +37,8 @@ class WeightStore {
     return *static_cast<const T*>(entries_.emplace(key, made).first->second.get());
   }
 
-  const bool int8;
-
  private:
+  const std::vector<uintptr_t> int8_;
   std::mutex mutex_;
   std::map<Key, std::shared_ptr<const void>> entries_;
 };

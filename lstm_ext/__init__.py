@@ -10,7 +10,14 @@ from lstm_ext.convert.fusing import fuse, unfuse
 from lstm_ext.core.version import __version__
 from lstm_ext.diagnostics.explanation import explain
 from lstm_ext.frozen import freeze
-from lstm_ext.modules import FusedGRU, FusedGRUCell, FusedLSTM, FusedLSTMCell
+from lstm_ext.modules import (
+    FusedGRU,
+    FusedGRUCell,
+    FusedLSTM,
+    FusedLSTMCell,
+    FusedRNN,
+    FusedRNNCell,
+)
 from lstm_ext.reference import Gates
 
 __all__ = [
@@ -18,6 +25,8 @@ __all__ = [
     "FusedGRUCell",
     "FusedLSTM",
     "FusedLSTMCell",
+    "FusedRNN",
+    "FusedRNNCell",
     "Gates",
     "__version__",
     "disable",

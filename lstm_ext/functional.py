@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext.core import checks
+from lstm_ext.core import cells, checks
 from lstm_ext.core.config import Config, State, Weights, weight_fields
-from lstm_ext.engines import stack
+from lstm_ext.engines import prepared
 
-__all__ = ["Weights", "gru", "gru_cell", "lstm", "lstm_cell"]
+__all__ = ["Weights", "gru", "gru_cell", "lstm", "lstm_cell", "rnn", "rnn_cell"]
 
 _Input = TypeVar("_Input", Tensor, PackedSequence)
 
@@ -37,10 +37,10 @@ def lstm(
     biases, projections, peepholes and layer normalisation follow from it.
     """
     config = _config_of(
-        weights, training, dropout, recurrent_dropout, bidirectional=bidirectional,
+        cells.LSTM, weights, training, dropout, recurrent_dropout, bidirectional=bidirectional,
         batch_first=batch_first, reverse=reverse, forget_gate=forget_gate, save_memory=save_memory,
     )  # fmt: skip
-    return stack.run(config, _flatten(config, weights), input, hx, lengths, resets)
+    return prepared.run(config, _flatten(config, weights), input, hx, lengths, resets)
 
 
 def gru(
@@ -60,10 +60,35 @@ def gru(
 ) -> tuple[_Input, Tensor]:
     """Run a stack of layers, as FusedGRU.forward does. `weights` is laid out as for `lstm`."""
     config = _config_of(
-        weights, training, dropout, recurrent_dropout, kind=1, bidirectional=bidirectional,
+        cells.GRU, weights, training, dropout, recurrent_dropout, bidirectional=bidirectional,
         batch_first=batch_first, reverse=reverse, save_memory=save_memory,
     )  # fmt: skip
-    return stack.run(config, _flatten(config, weights), input, hx, lengths, resets)
+    return prepared.run(config, _flatten(config, weights), input, hx, lengths, resets)
+
+
+def rnn(
+    input: _Input,
+    weights: Sequence[Weights],
+    hx: Tensor | None = None,
+    lengths: Any = None,
+    resets: Any = None,
+    *,
+    nonlinearity: str = "tanh",
+    bidirectional: bool = False,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = True,
+    reverse: bool = False,
+    recurrent_dropout: float = 0.0,
+    save_memory: bool = False,
+) -> tuple[_Input, Tensor]:
+    """Run a stack of layers, as FusedRNN.forward does. `weights` is laid out as for `lstm`."""
+    config = _config_of(
+        _elman(nonlinearity), weights, training, dropout, recurrent_dropout,
+        bidirectional=bidirectional, batch_first=batch_first, reverse=reverse,
+        save_memory=save_memory,
+    )  # fmt: skip
+    return prepared.run(config, _flatten(config, weights), input, hx, lengths, resets)
 
 
 def lstm_cell(
@@ -78,10 +103,10 @@ def lstm_cell(
 ) -> State:
     """Run one step, as FusedLSTMCell.forward does."""
     config = _config_of(
-        [weights], training, 0.0, recurrent_dropout, is_cell=True, forget_gate=forget_gate,
-        save_memory=save_memory,
+        cells.LSTM, [weights], training, 0.0, recurrent_dropout, is_cell=True,
+        forget_gate=forget_gate, save_memory=save_memory,
     )  # fmt: skip
-    return stack.run(config, _flatten(config, [weights]), input, hx)
+    return prepared.run(config, _flatten(config, [weights]), input, hx)
 
 
 def gru_cell(
@@ -95,13 +120,38 @@ def gru_cell(
 ) -> Tensor:
     """Run one step, as FusedGRUCell.forward does."""
     config = _config_of(
-        [weights], training, 0.0, recurrent_dropout, is_cell=True, kind=1,
+        cells.GRU, [weights], training, 0.0, recurrent_dropout, is_cell=True,
         save_memory=save_memory,
     )  # fmt: skip
-    return stack.run(config, _flatten(config, [weights]), input, hx)
+    return prepared.run(config, _flatten(config, [weights]), input, hx)
+
+
+def rnn_cell(
+    input: Tensor,
+    weights: Weights,
+    hx: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    training: bool = True,
+    recurrent_dropout: float = 0.0,
+    save_memory: bool = False,
+) -> Tensor:
+    """Run one step, as FusedRNNCell.forward does."""
+    config = _config_of(
+        _elman(nonlinearity), [weights], training, 0.0, recurrent_dropout, is_cell=True,
+        save_memory=save_memory,
+    )  # fmt: skip
+    return prepared.run(config, _flatten(config, [weights]), input, hx)
+
+
+def _elman(nonlinearity: str) -> int:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+    return cells.RNN_TANH if nonlinearity == "tanh" else cells.RNN_RELU
 
 
 def _config_of(
+    kind: int,
     weights: Sequence[Weights],
     training: bool,
     dropout: float,
@@ -109,7 +159,7 @@ def _config_of(
     **flags: Any,
 ) -> Config:
     """The stack that has these weights."""
-    is_gru, is_cell, both = flags.get("kind"), flags.get("is_cell"), flags.get("bidirectional")
+    is_cell, both = flags.get("is_cell"), flags.get("bidirectional")
     checks.options(
         bool(both), bool(flags.get("reverse")), dropout=dropout, recurrent_dropout=recurrent_dropout
     )
@@ -117,18 +167,21 @@ def _config_of(
         raise TypeError(
             f"weights must be {'an' if is_cell else 'a list of'} lstm_ext.functional.Weights"
         )
-    sides = 2 if both else 1
-    if not weights or len(weights) % sides:
-        raise ValueError(f"weights must have {sides} for each layer, got {len(weights)} in all")
+    directions = 2 if both else 1
+    if not weights or len(weights) % directions:
+        raise ValueError(
+            f"weights must have {directions} for each layer, got {len(weights)} in all"
+        )
     w = weights[0]
     for name, matrix in ("weight_ih", w.weight_ih), ("weight_hh", w.weight_hh):
         if not isinstance(matrix, Tensor) or matrix.dim() != 2:
             raise RuntimeError(f"{name} must be a 2D tensor")
-    if is_gru and any(extra is not None for extra in (w.weight_hr, w.weight_ph, w.weight_ln_ih)):
-        raise ValueError("a GRU has only weight_ih, weight_hh, bias_ih and bias_hh")
+    cell, extras = cells.KINDS[kind], (w.weight_hr, w.weight_ph, w.weight_ln_ih)
+    if not cell.has_cell_state and any(extra is not None for extra in extras):
+        raise ValueError(f"a {cell.stock_name} has only weight_ih, weight_hh, bias_ih and bias_hh")
     if is_cell and w.weight_hr is not None:
         raise ValueError("a cell has no weight_hr: use lstm with one step")
-    hidden_size = w.weight_ih.shape[0] // (3 if is_gru else 4)
+    hidden_size = w.weight_ih.shape[0] // cell.weight_blocks
     proj_size = 0 if w.weight_hr is None else w.weight_hh.shape[1]
     if w.weight_hr is not None and not 0 < proj_size < hidden_size:
         raise ValueError("weight_hr must project to a size from 1 to hidden_size - 1")
@@ -136,13 +189,15 @@ def _config_of(
         input_size=w.weight_ih.shape[1],
         hidden_size=hidden_size,
         proj_size=proj_size,
-        num_layers=len(weights) // sides,
+        num_layers=len(weights) // directions,
         bias=w.bias_ih is not None,
+        kind=kind,
+        training=bool(training),
         peephole=w.weight_ph is not None,
         layer_norm=w.weight_ln_ih is not None,
         recurrent_dropout=float(recurrent_dropout * training),
         dropout=float(dropout * training),
-        **{name: flag if name == "kind" else bool(flag) for name, flag in flags.items()},
+        **{name: bool(flag) for name, flag in flags.items()},
     )
 
 

@@ -1,17 +1,18 @@
 """The definition of what the kernels compute, in plain PyTorch.
 
-Everything here is time-major and padded. `linear` stands for every matrix product, so that a
+Everything here is time-major and padded. `linear` stands for every GEMM, so that a
 caller can study the effect of rounding its operands.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lstm_ext.core import cells
 from lstm_ext.core.config import State, Weights
 
 Linear = Callable[[Tensor, Tensor], Tensor]
@@ -58,10 +59,19 @@ def update(z: Tensor, c: Tensor, w: Weights, forget_gate: bool, linear: Linear =
     return Gates(i, f, g, o, c, h if w.weight_hr is None else linear(h, w.weight_hr))
 
 
-def update_gru(from_x: Tensor, from_h: Tensor, h: Tensor, w: Weights) -> Gates:
-    """One step of a GRU, as a cell whose state c is its h. i is r, f is z and g is n."""
-    if w.bias_ih is not None and w.bias_hh is not None:
-        from_x, from_h = from_x + w.bias_ih, from_h + w.bias_hh
+def _lstm_step(from_x: Tensor, from_h: Tensor, c: Tensor, w: Weights, *options: Any) -> Gates:
+    return update(add_products(from_x, from_h, w), c, w, *options)
+
+
+def _with_biases(from_x: Tensor, from_h: Tensor, w: Weights) -> tuple[Tensor, Tensor]:
+    if w.bias_ih is None or w.bias_hh is None:
+        return from_x, from_h
+    return from_x + w.bias_ih, from_h + w.bias_hh
+
+
+def _gru_step(from_x: Tensor, from_h: Tensor, h: Tensor, w: Weights, *_: Any) -> Gates:
+    """As a cell whose state c is its h. i is r, f is z and g is n."""
+    from_x, from_h = _with_biases(from_x, from_h, w)
     r_x, z_x, n_x = from_x.unflatten(-1, (3, h.shape[-1])).unbind(-2)
     r_h, z_h, n_h = from_h.unflatten(-1, (3, h.shape[-1])).unbind(-2)
     r, z = (r_x + r_h).sigmoid(), (z_x + z_h).sigmoid()
@@ -70,17 +80,31 @@ def update_gru(from_x: Tensor, from_h: Tensor, h: Tensor, w: Weights) -> Gates:
     return Gates(r, z, n, torch.ones_like(h), h, h)
 
 
-def scan(
+def _rnn_step(activate: Any, from_x: Tensor, from_h: Tensor, _: Any, w: Weights, *__: Any) -> Gates:
+    """An Elman cell has no gates, so every field is its h."""
+    h = activate(torch.add(*_with_biases(from_x, from_h, w)))
+    return Gates(h, h, h, h, h, h)
+
+
+# By kind of cell. Each takes W_ih x, W_hh h, the carried state, the weights and `update`'s options.
+_STEPS: dict[int, Callable[..., Gates]] = {
+    cells.LSTM: _lstm_step,
+    cells.GRU: _gru_step,
+    cells.RNN_TANH: partial(_rnn_step, torch.tanh),
+    cells.RNN_RELU: partial(_rnn_step, torch.relu),
+}
+
+
+def _direction(
+    step: Callable[[Tensor, Tensor, Tensor, Weights], Gates],
     x: Tensor,
     state: State,
     w: Weights,
-    lengths: Tensor | None = None,
-    resets: Tensor | None = None,
-    mask: Tensor | None = None,
-    reverse: bool = False,
-    forget_gate: bool = True,
-    linear: Linear = F.linear,
-    is_gru: bool = False,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    mask: Tensor | None,
+    reverse: bool,
+    linear: Linear,
 ) -> tuple[list[Gates], State]:
     """One direction of one layer: every step's gates, zero in the padding, and the last state."""
     h, c = state
@@ -95,24 +119,21 @@ def scan(
     for t in reversed(range(len(x))) if reverse else range(len(x)):
         if resets is not None:
             h, c = torch.where(resets[t, :, None], 0, h), torch.where(resets[t, :, None], 0, c)
-        from_h = linear(h if mask is None else h * mask, w.weight_hh)
-        if is_gru:
-            step = update_gru(inputs[t], from_h, c, w)
-        else:
-            step = update(add_products(inputs[t], from_h, w), c, w, forget_gate, linear)
+        gates = step(inputs[t], linear(h if mask is None else h * mask, w.weight_hh), c, w)
         if lengths is None:
-            h, c = step.h, step.c
+            h, c = gates.h, gates.c
         else:
-            h, c = torch.where(active[t], step.h, h), torch.where(active[t], step.c, c)
-            step = Gates(*(torch.where(active[t], value, 0) for value in step))
-        steps.append(step)
+            h, c = torch.where(active[t], gates.h, h), torch.where(active[t], gates.c, c)
+            gates = Gates(*(torch.where(active[t], value, 0) for value in gates))
+        steps.append(gates)
     return steps[::-1] if reverse else steps, (h, c)
 
 
-def lstm(
+def stack(
+    kind: int,
     input: Tensor,
     weights: Sequence[Weights],
-    hx: State | None = None,
+    states: Sequence[Tensor],
     lengths: Tensor | None = None,
     resets: Tensor | None = None,
     *,
@@ -122,60 +143,50 @@ def lstm(
     masks: Tensor | None = None,
     linear: Linear = F.linear,
     observe: Callable[[list[Gates]], None] | None = None,
-) -> tuple[Tensor, State]:
-    """A stack of layers on input of shape (T, B, input size).
+) -> tuple[Tensor, list[Tensor]]:
+    """A stack of layers on input of shape (T, B, input size). `states` is h and any c, or empty.
 
-    `weights`, `hx` and the recurrent dropout `masks` go by layer, then direction, and `observe`
-    is shown the steps of each in that order.
+    `weights`, the states and the recurrent dropout `masks` go by layer, then direction, and
+    `observe` is shown the steps of each in that order.
     """
-    run = partial(scan, lengths=lengths, resets=resets, forget_gate=forget_gate, linear=linear)
-    return _stack(run, input, weights, hx, bidirectional, reverse, masks, observe)
+
+    def step(from_x: Tensor, from_h: Tensor, c: Tensor, w: Weights) -> Gates:
+        return _STEPS[kind](from_x, from_h, c, w, forget_gate, linear)
+
+    directions = 2 if bidirectional else 1
+    outputs, last = [], []
+    for index, w in enumerate(weights):
+        if states:
+            h, c = states[0][index], states[-1][index]
+        else:
+            h = input.new_zeros(input.shape[1], w.weight_hh.shape[1])
+            c = h if w.weight_hr is None else input.new_zeros(input.shape[1], w.weight_hr.shape[1])
+        mask = None if masks is None else masks[index]
+        backwards = reverse or index % directions == 1
+        steps, state = _direction(step, input, (h, c), w, lengths, resets, mask, backwards, linear)
+        if observe:
+            observe(steps)
+        outputs.append(torch.stack([gates.h for gates in steps]))
+        last.append(state)
+        if len(outputs) == directions:
+            input, outputs = torch.cat(outputs, -1), []
+    count = 2 if cells.KINDS[kind].has_cell_state else 1
+    return input, [torch.stack([state[part] for state in last]) for part in range(count)]
+
+
+def lstm(
+    input: Tensor, weights: Sequence[Weights], hx: State | None = None, *rows: Any, **options: Any
+) -> tuple[Tensor, State]:
+    """As FusedLSTM. `lengths`, `resets` and the options are those of `stack`."""
+    y, (h_n, c_n) = stack(
+        cells.LSTM, input, weights, () if hx is None else (hx[0], hx[1]), *rows, **options
+    )
+    return y, (h_n, c_n)
 
 
 def gru(
-    input: Tensor,
-    weights: Sequence[Weights],
-    hx: Tensor | None = None,
-    lengths: Tensor | None = None,
-    resets: Tensor | None = None,
-    *,
-    bidirectional: bool = False,
-    reverse: bool = False,
-    masks: Tensor | None = None,
-    linear: Linear = F.linear,
+    input: Tensor, weights: Sequence[Weights], hx: Tensor | None = None, *rows: Any, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """A stack of GRU layers, with the arguments of `lstm`."""
-    run = partial(scan, lengths=lengths, resets=resets, linear=linear, is_gru=True)
-    state = None if hx is None else (hx, hx)
-    y, (h_n, _) = _stack(run, input, weights, state, bidirectional, reverse, masks, None)
+    """As FusedGRU, with the arguments of `lstm`."""
+    y, (h_n,) = stack(cells.GRU, input, weights, () if hx is None else (hx,), *rows, **options)
     return y, h_n
-
-
-def _stack(
-    run: Callable[..., tuple[list[Gates], State]],
-    input: Tensor,
-    weights: Sequence[Weights],
-    hx: State | None,
-    bidirectional: bool,
-    reverse: bool,
-    masks: Tensor | None,
-    observe: Callable[[list[Gates]], None] | None,
-) -> tuple[Tensor, State]:
-    sides = 2 if bidirectional else 1
-    outputs, states = [], []
-    for index, w in enumerate(weights):
-        if hx is None:
-            h = input.new_zeros(input.shape[1], w.weight_hh.shape[1])
-            c = h if w.weight_hr is None else input.new_zeros(input.shape[1], w.weight_hr.shape[1])
-        else:
-            h, c = hx[0][index], hx[1][index]
-        mask = None if masks is None else masks[index]
-        backwards = reverse or index % sides == 1
-        steps, state = run(input, (h, c), w, mask=mask, reverse=backwards)
-        if observe:
-            observe(steps)
-        outputs.append(torch.stack([step.h for step in steps]))
-        states.append(state)
-        if len(outputs) == sides:
-            input, outputs = torch.cat(outputs, -1), []
-    return input, (torch.stack([h for h, _ in states]), torch.stack([c for _, c in states]))

@@ -11,7 +11,8 @@ from lstm_ext import _native
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend, planner
 from lstm_ext.backends.cuda.gpus import GPUS
-from lstm_ext.engines import stack
+from lstm_ext.core import torch_private
+from lstm_ext.engines import prepared
 from tests import emulator, sampling
 
 HAS_GPU = torch.cuda.is_available()
@@ -41,7 +42,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_remembered_routes():
     """Tests change what routing and validation would find."""
-    stack.repeated.clear()
+    prepared._cache.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -54,10 +55,12 @@ def fresh_compiler():
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """Results and workspaces start as NaN, so that nothing unwritten can pass."""
-    allocate = torch.Tensor.new_empty
-    monkeypatch.setattr(
-        torch.Tensor, "new_empty", lambda *a, **k: allocate(*a, **k).fill_(torch.nan)
-    )
+
+    def poisoning(allocate):
+        return lambda *arguments, **options: allocate(*arguments, **options).fill_(torch.nan)
+
+    for owner, name in (torch.Tensor, "new_empty"), (torch_private, "empty_on_cpu"):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
 
 
 @pytest.fixture(params=_native.instruction_sets())

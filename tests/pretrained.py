@@ -1,4 +1,4 @@
-"""Trained LSTM weights, read from the wheels that publish them. Neither package is imported."""
+"""Trained weights and speech, read from the wheels that publish them. No package is imported."""
 
 import io
 import os
@@ -17,6 +17,7 @@ WHEELS = Path(__file__).parents[1] / "build" / "pretrained"
 SOURCES = {
     "resemblyzer": ("Resemblyzer==0.1.4", "resemblyzer/pretrained.pt"),
     "silero": ("silero-vad==6.3", "silero_vad/data/silero_vad_16k.safetensors"),
+    "conversation": ("pyannote.audio==4.2.0", "pyannote/audio/sample/sample.wav"),
 }
 
 

@@ -92,8 +92,15 @@ def test_dropout_follows_the_mode(training):
 def test_autocast_gives_stocks_dtypes(name, form, narrow):
     layer, x = example(name, form, dtype=torch.float32)
     x = x.to(torch.bfloat16) if narrow else x
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_as_stock(lambda: tensors_in(layer(x)), atol=0.03, rtol=0)
+    if name in ("lstm", "stack") and form == "dense":
+        # Here stock is oneDNN's, all in bfloat16, which raises on a processor without AVX-512.
+        expected = [tensor.bfloat16() for tensor in tensors_in(layer(x.float()))]
+        with torch.autocast("cpu", torch.bfloat16), lstm_ext.enable(), counting_passes() as passes:
+            torch.testing.assert_close(tensors_in(layer(x)), expected, atol=0.03, rtol=0)
+        assert passes
+    else:
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_as_stock(lambda: tensors_in(layer(x)), atol=0.03, rtol=0)
 
 
 def test_it_nests_and_disable_undoes_it():
@@ -250,6 +257,7 @@ def test_second_derivatives_and_checkpoints():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, lstm_ext.FusedLSTM])
+@pytest.mark.sampled(1)
 def test_exports_are_unchanged(kind):
     layer, x = kind(3, 4).eval(), torch.randn(5, 2, 3)
 

@@ -50,7 +50,7 @@ def test_every_recurrent_layer_is_listed_with_its_reason():
     assert list(found) == ["encoder.0", "encoder.1", "encoder.2", "theirs", "cell", "spare"]
     assert found["encoder.1"] == f"FusedLSTM in torch.float32 on cpu {KERNELS}"
     assert all(f"{STOCK} it is not fused" in found[n] for n in ("encoder.0", "theirs", "cell"))
-    assert f"{STOCK} lstm_ext has no kernel" in found["encoder.2"]
+    assert f"{STOCK} it is not fused" in found["encoder.2"]
     assert "not called" in found["spare"]
 
     with enable():

@@ -97,7 +97,7 @@ def test_it_is_called_as_before(poisoned_memory, make, int8):
             t.stride() for t in tensors_in(lstm_ext.fuse(layer)(x, hx))
         ]
         hx = state_in(layer, expected)
-    assert len(frozen._frozen_weights.forms) == 1
+    assert len(frozen._frozen_weights.latest.packed) == 1
 
 
 @both_forms
@@ -226,7 +226,7 @@ def test_compiled_calls_use_the_packed_weights(int8):
         for steps in 4, 5:
             x, lengths = torch.randn(steps, 3, 7), torch.tensor([4, 1, 2])
             assert_identical(compiled(x, lengths=lengths), frozen(x, lengths=lengths))
-        assert len(frozen._frozen_weights.forms) == 1
+        assert len(frozen._frozen_weights.latest.packed) == 1
 
 
 @both_forms

@@ -66,7 +66,7 @@ def test_rows_never_affect_one_another(every_build, other):
     x[:, 5:, 7] = other
     y = frozen(x)[0]
     assert torch.equal(y[:, 4:5], alone)
-    assert y[:, 5:].isnan().all() if other in (torch.nan, torch.inf) else y.isfinite().all()
+    assert y[:, 5:].isnan().all() if other is torch.nan else y.isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

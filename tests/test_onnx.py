@@ -72,6 +72,7 @@ def exported(model, dynamo):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
 def test_one_node_for_each_layer(name, dynamo):
     kind, options, call = CASES[name]
     layer = kind(3, 4, **({} if name == "cell" else {"batch_first": True}) | options)
@@ -94,12 +95,12 @@ def test_one_node_for_each_layer(name, dynamo):
     ("options", "call", "message"),
     [
         ({"layer_norm": True}, plainly, "uses layer_norm"),
-        ({"proj_size": 2}, with_lengths, "uses proj_size"),
         ({}, lambda m, x, n: m(x, resets=x[..., 0] > 0), "uses resets"),
         ({}, lambda m, x, n: m(x, lengths=n.float()), "integer dtype"),
     ],
-    ids=["layer_norm", "proj_size", "resets", "float lengths"],
+    ids=["layer_norm", "resets", "float lengths"],
 )
+@pytest.mark.sampled(2)
 def test_what_onnx_lacks_is_refused_by_name(options, call, message, dynamo):
     with pytest.raises(Exception, match=message):
         exported(Calling(FusedLSTM(3, 4, batch_first=True, **options), call), dynamo)

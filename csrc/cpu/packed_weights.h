@@ -34,7 +34,7 @@ struct Usage {
   WeightStore* store;  // null unless the packed weights outlive the call
 
   Encoding encoding(Array weights) const {
-    if (store && store->int8) return Encoding::kBytes;
+    if (store && store->is_int8(weights.data)) return Encoding::kBytes;
     return multiplies_pairs(dtype) ? Encoding::kPairs : Encoding::kReal;
   }
 };

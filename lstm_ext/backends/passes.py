@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torch import Tensor
 from lstm_ext import _native
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend as cuda
+from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call, Outputs, Rows, Shape, Tensors, state_shapes, token_shape
-from lstm_ext.core.config import directions, output_size, weight_fields, weight_shapes
+from lstm_ext.core.config import cell_kind, directions, output_size, weight_fields, weight_shapes
 
 DTYPES = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 NO_ROWS = Rows()
@@ -21,7 +23,7 @@ _PART_ALIGNMENT = 128  # elements
 
 
 def backend_for(call: Call) -> ModuleType | None:
-    if call.dtype not in DTYPES:
+    if call.dtype not in DTYPES or cell_kind(call.config).weight_blocks == 1:
         return None
     if call.device.type == "cpu":
         return cpu
@@ -38,12 +40,13 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     count, hidden = config.num_layers * directions(config), config.hidden_size
     shapes: dict[str, Shape] = {"cells": (count, *tokens, hidden)}
     if not config.save_memory:
-        shapes["gates"] = count, *tokens, (8 if config.layer_norm else 4) * hidden
+        width = (8 if config.layer_norm else 4) * hidden
+        shapes["gates"] = config.num_layers, *tokens, directions(config), width
     # The inner layers' outputs are the others' inputs. Recomputing the gates takes the last too.
     if outputs := config.num_layers - (not config.save_memory):
         shapes["outputs"] = outputs, *tokens, directions(config) * output_size(config)
     if call.has_state:  # a cell's c_0 is its `cells`
-        names = ["h0"] if config.is_cell or config.is_gru else ["h0", "c0"]
+        names = ["h0"] + ["c0"] * (cell_kind(config).has_cell_state and not config.is_cell)
         shapes.update(zip(names, state_shapes(call), strict=False))
     return {**shapes, "x": (*tokens, config.input_size)}
 
@@ -53,13 +56,13 @@ class Layout:
 
     def __init__(self, call: Call) -> None:
         config, tokens = call.config, token_shape(call)
-        self.call, sides = call, directions(config)
+        self.call, count = call, directions(config)
         h_shape, c_shape = (*state_shapes(call), None)[:2]
         self.result_shapes = (
-            (*tokens, sides * output_size(config)),
+            (*tokens, count * output_size(config)),
             None if config.is_cell else h_shape,
             c_shape,
-            (*tokens, sides * config.hidden_size) if call.every_step else None,
+            (*tokens, count * config.hidden_size) if call.every_step else None,
         )
         x_shape = (*tokens, config.input_size)
         self.input_shapes = x_shape, h_shape, c_shape, *weight_shapes(config).values()
@@ -111,36 +114,44 @@ def own_rows(rows: Rows, copies: Sequence[Tensor] = ()) -> Rows:
     return rows._replace(**dict(zip(names, copies, strict=True)))
 
 
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Passes(Layout):
     """All that repeated calls share."""
 
-    def __init__(self, call: Call, weight_sizes: Sequence[int] | None = None) -> None:
-        """`weight_sizes` counts the elements of weights that are stored in another form."""
+    def __init__(
+        self, call: Call, packed: Sequence[Tensor] = (), store: _native.WeightStore | None = None
+    ) -> None:
+        """With a frozen layer's `packed` weights and their `store`, the inputs have no weights."""
         super().__init__(call)
-        sizes = [prod(shape or ()) for shape in self.input_shapes]
         self.on_cpu = call.device.type == "cpu"
         self.is_empty = not (call.batch and call.config.hidden_size)
-        self.native = native = _native.Passes(
+        native = _native.Passes(
             call,
             weight_fields(call.config),
-            sizes if weight_sizes is None else [*sizes[:3], *weight_sizes],
+            [prod(shape or ()) for shape in self.input_shapes],
             {name: (self.saved_offsets[name], prod(s)) for name, s in self.saved_shapes.items()},
         )
+        native = native if store is None else native.with_weights(tuple(packed), store)
         self._forward, self._backward = native.forward, native.backward
+        self._results: Any = [s and (s, _dense_strides(s), call.dtype) for s in self.result_shapes]
 
-    def forward(
-        self,
-        rows: Rows,
-        inputs: Tensors,
-        saved: Tensor | None = None,
-        store: _native.WeightStore | None = None,
-    ) -> Outputs:
+    def allocate_results(self, x: Tensor) -> Outputs:
+        if not self.on_cpu:
+            return super().allocate_results(x)
+        (y, h_n, c_n, c_steps), empty = self._results, torch_private.empty_on_cpu
+        y = empty(*y).transpose_(0, 1) if self.call.batch_first else empty(*y)
+        return y, h_n and empty(*h_n), c_n and empty(*c_n), c_steps and empty(*c_steps)
+
+    def forward(self, rows: Rows, inputs: Tensors, saved: Tensor | None = None) -> Outputs:
         """`inputs` is x, h_0, c_0 and the flat weights."""
         outputs = self.allocate_results(inputs[0])  # type: ignore[arg-type]
         if not self.is_empty:
             backend = cpu if self.on_cpu else cuda
             given = None if rows is NO_ROWS else rows
-            backend.run(self.call, False, self._forward, given, inputs, outputs, saved, store)
+            backend.run(self.call, False, self._forward, given, inputs, outputs, saved)
         return outputs
 
     def forward_and_save(

@@ -6,9 +6,11 @@ and leaves the dispatcher's table as tracers and exporters expect it.
 
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,46 +18,61 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from lstm_ext.core import autocast, checks, torch_private
+from lstm_ext.core import autocast, torch_private
+from lstm_ext.core.call import Route, as_states
+from lstm_ext.core.cells import KINDS, LSTM
 from lstm_ext.core.config import Config
-from lstm_ext.engines import routing, stack, watching
+from lstm_ext.engines import observer, prepared, routing
 
-Arguments = tuple[Config, list[Tensor], Any, Any]  # of stack.run, up to the input and the state
+Arguments = tuple[Config, list[Tensor], Any, Any]  # of prepared.run, up to the input and the state
 _BAD_ARGUMENTS = (IndexError, RuntimeError, TypeError, ValueError)
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _library: torch.library.Library | None = None
 _enabled = False
 _watches = 0
+_blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()  # in order
+_numbers = count()
 
 
 def enable() -> AbstractContextManager[None]:
-    """Run torch's LSTM and GRU operators on the fused kernels, in the whole process.
+    """Run torch's recurrent operators on the fused kernels, in the whole process.
 
     No module changes. As a context manager, the result restores the earlier setting on exit.
+    Spawned processes are not reached: `python -m lstm_ext.run` enables those too.
     """
-    return _Restore(_switch(True))
+    return _Block(True)
 
 
 def disable() -> AbstractContextManager[None]:
     """Undo `enable`. The result is a context manager too."""
-    return _Restore(_switch(False))
+    return _Block(False)
 
 
-class _Restore(AbstractContextManager[None]):
-    def __init__(self, earlier: bool) -> None:
-        self.earlier = earlier
+class _Block(AbstractContextManager[None]):
+    """Blocks of several threads may end in any order. The last restores the first setting."""
+
+    def __init__(self, enabled: bool) -> None:
+        with _lock:
+            self.number, self.earlier = next(_numbers), _switch(enabled)
+            _blocks[self.number] = self
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        _switch(self.earlier)
+        with _lock:
+            _blocks.pop(self.number, None)
+            later = [block for number, block in _blocks.items() if number > self.number]
+            if later:
+                later[0].earlier = self.earlier
+            else:
+                _switch(self.earlier)
 
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """Let `watching` hear of calls to the operators, whether or not they are enabled."""
+    """Let observers hear of calls to the operators, whether or not they are enabled."""
     _switch(watches=1)
     try:
         yield
@@ -70,7 +87,7 @@ def _switch(enabled: bool | None = None, watches: int = 0) -> bool:
         _enabled, _watches = earlier if enabled is None else enabled, _watches + watches
         if _enabled or _watches:
             _library = _library or _register()
-        # torch would free a kernel that another thread is running, so then it stays and stands by.
+        # torch would free a kernel that another thread is running, so it stays and passes calls on.
         elif threading.active_count() == 1:
             _library = None
     return earlier
@@ -88,20 +105,20 @@ def _register() -> torch.library.Library:
 class Interception(TorchFunctionMode):
     """The same for one thread and a stretch of Python, at some microseconds for each operation."""
 
-    def __init__(self, frozen: stack.Frozen | None = None) -> None:
+    def __init__(self, frozen: prepared.Frozen | None = None) -> None:
         super().__init__()
         self.frozen = frozen
 
     @torch_private.hidden_from_dynamo
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs or function not in (torch.lstm, torch.gru, torch.lstm_cell, torch.gru_cell):
+        if kwargs or (kind := OPERATORS.get(function)) is None:
             return function(*args, **kwargs or {})
         read: Any = (
             _read_packed if len(args) > 3 and isinstance(args[3], (list, tuple)) else _read_dense
         )
-        if function in (torch.lstm_cell, torch.gru_cell):
+        if function.__name__.endswith("_cell"):
             read, args = _read_cell, args[:4] if all(b is None for b in args[4:]) else args
-        return _serve(partial(read, function.__name__.startswith("gru")), function, self, *args)
+        return _serve(partial(read, kind), function, self, *args)
 
 
 @torch_private.hidden_from_dynamo
@@ -115,62 +132,59 @@ def _serve(
     if torch_private.is_tracing():  # which would warn of every size that is read
         return stock(*given)
     try:
-        config, weights, input, hx = arguments = read(*given)
+        arguments = read(*given)
     except _BAD_ARGUMENTS:
         return stock(*given)
-    if not (_enabled or interception):
-        watching.report(weights, None, routing.NOT_ENABLED)
+    result: Any = routing.NOT_ENABLED
+    if _enabled or interception:
+        is_mixed = torch_private.any_autocast_enabled() and _keeps_a_float_state(*arguments)
+        run = _run_in_float32 if is_mixed else _run
+        result = run(*arguments, interception.frozen if interception else None)
+    if not isinstance(result, Route):
+        return result
+    if not observer.observers:
         return stock(*given)
-    frozen = interception.frozen if interception else None
+    config, weights, input, _ = arguments
+    return observer.observe(observer.Event(result, weights, input, config), partial(stock, *given))
+
+
+def _run(config: Config, weights: list[Tensor], input: Any, hx: Any, frozen: Any) -> Any:
+    """The operator's results, or the Route that says why torch must give them."""
     try:
-        if torch_private.any_autocast_enabled() and _keeps_a_float_state(*arguments):
-            results = _run_in_float32(*arguments, frozen)
-        else:
-            results = stack.run(config, weights, input, hx, None, None, frozen, kernels_only=True)
+        call = prepared.prepare(config, weights, input, hx, None, None, frozen)
     except _BAD_ARGUMENTS:
-        if _is_valid(*arguments):
-            raise
-        watching.report(weights, None, routing.DECLINED)
-        results = None
-    if results is None:
-        return stock(*given)
+        return routing.DECLINED
+    if call.route is not routing.KERNELS:
+        return routing.DECLINED if call.route.engine else call.route
+    results = call.run(weights, input, hx, None, None)
     if config.is_cell:
         return results
     y, state = results
-    y = y.data if type(y) is PackedSequence else y
-    return (y, state) if config.is_gru else (y, *state)
-
-
-def _is_valid(config: Config, weights: list[Tensor], input: Any, hx: Any) -> bool:
-    try:
-        checks.describe(config, weights, input, hx, None, None)
-    except _BAD_ARGUMENTS:
-        return False
-    return True
+    return y.data if type(y) is PackedSequence else y, *as_states(config, state)
 
 
 def _keeps_a_float_state(config: Config, weights: list[Tensor], input: Any, hx: Any) -> bool:
     """Under the CPU's autocast, torch's packed and projected LSTMs do not narrow c."""
-    if config.is_gru or not (config.proj_size or type(input) is PackedSequence):
+    if config.kind != LSTM or not (config.proj_size or type(input) is PackedSequence):
         return False
-    return hx[1].is_cpu and hx[1].dtype == torch.float32 and autocast.applies(hx[1])
+    return hx[-1].is_cpu and hx[-1].dtype == torch.float32 and autocast.applies(hx[-1])
 
 
 def _run_in_float32(config: Config, weights: list[Tensor], input: Any, hx: Any, frozen: Any) -> Any:
     dtype = torch.get_autocast_dtype("cpu") if config.proj_size else torch.float32
     with torch.autocast("cpu", enabled=False):
         wide = [weight.float() for weight in weights], input.float(), tuple(t.float() for t in hx)
-        results = stack.run(config, *wide, frozen=frozen, kernels_only=True)
-    return results and (results[0].to(dtype), (results[1][0].to(dtype), results[1][1]))
+        result = _run(config, *wide, frozen)
+    return result if isinstance(result, Route) else (*autocast.cast(result[:2], dtype), result[2])
 
 
 @lru_cache(maxsize=256)
-def _config(is_gru: bool, ih: Sequence[int], hh: Sequence[int], *options: Any) -> Config:
+def _config(kind: int, ih: Sequence[int], hh: Sequence[int], *options: Any) -> Config:
     """From the shapes of the first two weights, and a layer operator's last arguments."""
     (_, input_size), (gates, output_size) = ih, hh
-    hidden_size = gates // (3 if is_gru else 4)
+    hidden_size = gates // KINDS[kind].weight_blocks
     bias, num_layers, dropout, train, bidirectional, batch_first, is_cell = options
-    projected = output_size < hidden_size and not (is_gru or is_cell)
+    projected = output_size < hidden_size and kind == LSTM and not is_cell
     if num_layers < 1 or not 0 <= dropout <= 1 or not output_size:
         raise ValueError("the kernels take no such layer")
     return Config(
@@ -182,43 +196,46 @@ def _config(is_gru: bool, ih: Sequence[int], hh: Sequence[int], *options: Any) -
         bias=bias,
         batch_first=batch_first,
         is_cell=is_cell,
-        kind=int(is_gru),
+        kind=kind,
+        training=train,
         dropout=dropout * train,
     )
 
 
-def _read_dense(
-    is_gru: bool, x: Tensor, hx: Any, weights: list[Tensor], *options: Any
-) -> Arguments:
+def _read_dense(kind: int, x: Tensor, hx: Any, weights: list[Tensor], *options: Any) -> Arguments:
     if x.dim() != 3:
         raise ValueError("the operator takes no unbatched input")
-    config = _config(is_gru, weights[0].shape, weights[1].shape, *options, False)
-    return config, weights, x, hx if is_gru else tuple(hx)
+    config = _config(kind, weights[0].shape, weights[1].shape, *options, False)
+    return config, weights, x, hx
 
 
 def _read_packed(
-    is_gru: bool, data: Tensor, batch_sizes: Tensor, hx: Any, weights: list[Tensor], *options: Any
+    kind: int, data: Tensor, batch_sizes: Tensor, hx: Any, weights: list[Tensor], *options: Any
 ) -> Arguments:
-    config = _config(is_gru, weights[0].shape, weights[1].shape, *options, False, False)
-    return config, weights, PackedSequence(data, batch_sizes), hx if is_gru else tuple(hx)
+    config = _config(kind, weights[0].shape, weights[1].shape, *options, False, False)
+    return config, weights, PackedSequence(data, batch_sizes), hx
 
 
-def _read_cell(is_gru: bool, x: Tensor, hx: Any, ih: Tensor, hh: Tensor, *biases: Any) -> Arguments:
+def _read_cell(kind: int, x: Tensor, hx: Any, ih: Tensor, hh: Tensor, *biases: Any) -> Arguments:
     if x.dim() != 2:
         raise ValueError("the operator takes no unbatched input")
-    config = _config(is_gru, ih.shape, hh.shape, bool(biases), 1, 0.0, False, False, False, True)
-    return config, [ih, hh, *biases], x, hx if is_gru else tuple(hx)
+    config = _config(kind, ih.shape, hh.shape, bool(biases), 1, 0.0, False, False, False, True)
+    return config, [ih, hh, *biases], x, hx
 
 
 def _kernel(name: str, read: Callable[..., Arguments]) -> Callable[..., Any]:
     # No operator can have a Meta kernel beside its composite, so this is torch's own composite.
     own: Any = torch.library.get_kernel(f"aten::{name}", "Meta")
     stock = partial(own.call_boxed, torch.DispatchKeySet(torch.DispatchKey.Undefined))
-    return partial(_serve, partial(read, name.startswith("gru")), stock, None)
+    return partial(_serve, read, stock, None)
 
 
+_NAMES = {kind.operator: index for index, kind in enumerate(KINDS)}
+OPERATORS = {
+    getattr(torch, name + suffix): kind for name, kind in _NAMES.items() for suffix in ("", "_cell")
+}
 _KERNELS = {
-    kind + suffix: _kernel(kind + suffix, read)
-    for kind in ("lstm", "gru")
+    name + suffix: _kernel(name + suffix, partial(read, kind))
+    for name, kind in _NAMES.items()
     for suffix, read in ((".input", _read_dense), (".data", _read_packed), ("_cell", _read_cell))
 }

@@ -1,12 +1,12 @@
 """One call of a stack, as validation describes it to everything below."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lstm_ext.core.config import Config, directions, layer_input_size, output_size
+from lstm_ext.core.config import Config, cell_kind, directions, layer_input_size, output_size
 
 Shape = tuple[int, ...]
 Tensors = Sequence[Tensor | None]
@@ -37,14 +37,22 @@ class Rows(NamedTuple):
     order: Tensor | None = None  # its sorted_indices
     lengths: Tensor | None = None  # (B,) int64
     resets: Tensor | None = None  # (T, B) bool
-    keep: Tensor | None = None  # (layers * directions, B, output size) bool: recurrent dropout
-    passed: Tensor | None = None  # (layers - 1, tokens, width of y) bool: dropout between layers
+    recurrent_mask: Tensor | None = None  # (layers * directions, B, output size) bool
+    dropout_masks: Tensor | None = None  # (layers - 1, tokens, width of y) bool, between layers
 
 
 # y, h_n, c_n and the cell state at every step, each None where the call has none. A cell's h is y.
 Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-# Takes x, h_0, c_0 and the flat weights, in the call's dtype and the caller's layout.
-Engine = Callable[[Call, Rows, Tensor, Tensor | None, Tensor | None, Sequence[Tensor]], Outputs]
+# The tensors are x, h_0, c_0 and the flat weights, in the caller's layout.
+Engine = Callable[[Call, Rows, Tensors], Outputs]
+BoundEngine = Callable[[Rows, Tensors], Outputs]  # for one Call
+
+
+class Route(NamedTuple):
+    engine: Engine | None  # None is torch's own operator
+    description: str  # what runs, and why
+    fused: bool = False
+    advice: str = ""  # how to reach the kernels
 
 
 def token_shape(call: Call) -> Shape:
@@ -55,12 +63,23 @@ def token_shape(call: Call) -> Shape:
 
 
 def state_shapes(call: Call) -> list[Shape]:
-    """The shape of h and, unless this is a GRU, of c."""
+    """The shape of h, and of c if there is one."""
     config = call.config
     count = config.num_layers * directions(config)
     leading = (count,) * (not config.is_cell) + (call.batch,) * call.batched
-    widths = [output_size(config)] + [config.hidden_size] * (not config.is_gru)
+    widths = [output_size(config)] + [config.hidden_size] * cell_kind(config).has_cell_state
     return [(*leading, width) for width in widths]
+
+
+def as_states(config: Config, hx: Any) -> list[Tensor]:
+    """From the form that torch's layers take, which is None, h or (h, c)."""
+    if hx is None:
+        return []
+    return [hx[0], hx[1]] if cell_kind(config).has_cell_state else [hx]
+
+
+def as_hx(states: Sequence[Tensor]) -> Any:
+    return states[0] if len(states) == 1 else tuple(states)
 
 
 def one_layer(call: Call, layer: int) -> Call:

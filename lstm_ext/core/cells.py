@@ -1,23 +1,24 @@
-"""The kinds of cell, each described once. csrc/cell.h has the arithmetic of the built-in ones."""
+"""The kinds of cell, each described once. Their arithmetic is in reference.py and csrc/cell.h."""
 
 from typing import NamedTuple
 
 
 class CellKind(NamedTuple):
-    operator: str  # torch's, as in torch.lstm and torch.lstm_cell
+    operator: str  # torch's, as in torch.lstm and torch.lstm_cell; in capitals, a layer's mode
     stock_name: str  # torch's class, and the ONNX node
     weight_blocks: int  # W_ih, W_hh and each bias are this many blocks of hidden_size rows
-    states: tuple[str, ...]
-    h_is_bounded: bool  # after a step, h is at most 1 whatever the state was
-
-    @property
-    def has_cell_state(self) -> bool:
-        return len(self.states) > 1
+    has_cell_state: bool  # whether the state is the pair (h, c), or h alone
+    h_is_bounded: bool  # after a step, |h| <= 1 whatever the state was
+    onnx_blocks: tuple[int, ...]  # torch's blocks of weights in ONNX's order
+    onnx_attributes: tuple[tuple[str, int | str], ...] = ()
 
 
 # Config holds an index, since TorchScript and operator schemas take only scalars.
-LSTM, GRU = range(2)
+LSTM, GRU, RNN_TANH, RNN_RELU = range(4)
 KINDS = (
-    CellKind("lstm", "LSTM", 4, ("h", "c"), h_is_bounded=True),
-    CellKind("gru", "GRU", 3, ("h",), h_is_bounded=False),
+    CellKind("lstm", "LSTM", 4, True, True, (0, 3, 1, 2)),
+    CellKind("gru", "GRU", 3, False, False, (1, 0, 2), (("linear_before_reset", 1),)),
+    CellKind("rnn_tanh", "RNN", 1, False, True, (0,), (("activations", "Tanh"),)),
+    CellKind("rnn_relu", "RNN", 1, False, False, (0,), (("activations", "Relu"),)),
 )
+BY_MODE = {kind.operator.upper(): index for index, kind in enumerate(KINDS)}

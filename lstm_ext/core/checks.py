@@ -11,11 +11,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext._native import signature
 from lstm_ext.core import autocast, torch_private
-from lstm_ext.core.call import Call, Shape, state_shapes
-from lstm_ext.core.config import Config, weight_shapes
+from lstm_ext.core.bounded import remember
+from lstm_ext.core.call import Call, Shape, as_states, state_shapes
+from lstm_ext.core.config import Config, cell_kind, weight_shapes
 
 MOST_STEPS = 1 << 30  # the kernels count steps in 32 bits
-_sound_weights: set[tuple[Any, ...]] = set()
+_valid_weights: dict[tuple[Any, ...], bool] = {}
 
 
 def options(bidirectional: bool, reverse: bool, **rates: Any) -> None:
@@ -26,8 +27,12 @@ def options(bidirectional: bool, reverse: bool, **rates: Any) -> None:
             raise ValueError(f"{name} must be a number from 0 to 1, got {rate!r}")
 
 
+def as_tensors(lengths: Any, resets: Any) -> tuple[Tensor | None, Tensor | None]:
+    """They may also be lists or NumPy arrays."""
+    return as_tensor("lengths", lengths), as_tensor("resets", resets)
+
+
 def as_tensor(name: str, values: Any) -> Tensor | None:
-    """`lengths` and `resets` may also be lists or NumPy arrays."""
     if values is None or isinstance(values, Tensor):
         return values
     try:
@@ -92,7 +97,7 @@ def describe(
         _resets(call, resets)
     if not autocast.applies(x):
         return call
-    carried = x if hx is None else hx if config.is_gru else hx[1]
+    carried = x if hx is None else as_states(config, hx)[-1]
     return call._replace(dtype=autocast.result_dtype(config, carried))
 
 
@@ -109,19 +114,19 @@ def _is_batched(config: Config, x: Any) -> bool:
 
 
 def _weights(config: Config, weights: Sequence[Tensor], x: Tensor, dense: bool) -> None:
-    """Inputs change their shape far more often than weights do, so sound weights are remembered."""
+    """Inputs change their shape far more often than weights do, so valid weights are remembered."""
     key = None if torch.compiler.is_compiling() else (config, x.dtype, x.device, signature(weights))
-    if key and key in _sound_weights:
+    if key and key in _valid_weights:
         return
     for weight, (name, shape) in zip(weights, weight_shapes(config).items(), strict=True):
         _like_input(name, weight, shape, x, ValueError if dense else RuntimeError)
         dense = False  # past the first weight, a wrong dtype is the module's fault
     if key and key[-1] and not autocast.is_on(x):
-        _sound_weights.add(key)
+        remember(_valid_weights, key, True)
 
 
 def _state(call: Call, hx: Any, x: Tensor) -> None:
-    if call.config.is_gru:
+    if not cell_kind(call.config).has_cell_state:
         named = [("hx", hx)]
     elif _is_pair(hx):
         named = [("hx[0]", hx[0]), ("hx[1]", hx[1])]

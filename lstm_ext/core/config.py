@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lstm_ext.core.cells import GRU, LSTM
+from lstm_ext.core.cells import KINDS, LSTM, CellKind
 
 
 class Config(NamedTuple):
@@ -25,16 +25,13 @@ class Config(NamedTuple):
     forget_gate: bool = True
     layer_norm: bool = False
     save_memory: bool = False
+    training: bool = True
     recurrent_dropout: float = 0.0  # the two rates are zero outside training
     dropout: float = 0.0
 
-    @property
-    def is_gru(self) -> bool:
-        return self.kind == GRU
-
 
 class Weights(NamedTuple):
-    """The parameters of one direction of one layer, named and shaped as in nn.LSTM or nn.GRU."""
+    """The parameters of one direction of one layer, named and shaped as in torch's layers."""
 
     weight_ih: Tensor
     weight_hh: Tensor
@@ -52,6 +49,10 @@ State = tuple[Tensor, Tensor]
 
 BIAS_FIELDS = ["bias_ih", "bias_hh"]
 LAYER_NORM_FIELDS = ["weight_ln_ih", "weight_ln_hh", "weight_ln_c", "bias_ln_c"]
+
+
+def cell_kind(config: Config) -> CellKind:
+    return KINDS[config.kind]
 
 
 def directions(config: Config) -> int:
@@ -81,7 +82,7 @@ def weight_fields(config: Config) -> list[str]:
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Each flat weight's parameter name and shape, in order."""
     hidden, output = config.hidden_size, output_size(config)
-    gates, fields = (3 if config.is_gru else 4) * hidden, weight_fields(config)
+    gates, fields = cell_kind(config).weight_blocks * hidden, weight_fields(config)
     named = {}
     for layer in range(config.num_layers):
         shapes = {
@@ -92,8 +93,8 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
             "weight_ln_c": (hidden,),
             "bias_ln_c": (hidden,),
         }
-        for side in range(directions(config)):
-            suffix = "" if config.is_cell else f"_l{layer}{'_reverse' * side}"
+        for direction in range(directions(config)):
+            suffix = "" if config.is_cell else f"_l{layer}{'_reverse' * direction}"
             named.update({field + suffix: shapes.get(field, (gates,)) for field in fields})
     return named
 

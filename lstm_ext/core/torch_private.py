@@ -1,19 +1,24 @@
 """Every use of a private torch API. Tested on torch 2.11, 2.13, 2.14 and 2.16."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 import wrapt
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 _Function = TypeVar("_Function")
+# What a module stores for TorchScript, which can read nothing that is computed or found by name.
+FOR_SCRIPT = "_scripted_config", "_scripted_weights"
 
 assert_on_device = torch._assert_async
 overload_method = torch._jit_internal._overload_method
@@ -22,15 +27,18 @@ fp32_precision = torch._C._get_fp32_precision_getter  # the public properties ta
 cudnn_enabled = torch._C._get_cudnn_enabled
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 is_tracing = torch._C._is_tracing
-graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 own_parameters = attrgetter("_parameters")
+_transforms_are_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_storage = torch._C._has_storage
+# Takes sizes, strides and a dtype. It skips the dispatcher, which saves a third of the time.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 unwrap_dead = torch._functorch.utils.unwrap_dead_wrappers
 
 
 def in_dispatch_mode() -> bool:
     """In this thread. torch's own flag is shared by all."""
-    return torch._C._len_torch_dispatch_stack() > 0 or (
+    return _dispatch_modes() > 0 or (
         _python_dispatch.is_in_torch_dispatch_mode()
         and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
     )
@@ -61,7 +69,37 @@ def raw_stream(index: int) -> int:
 
 def in_transform() -> bool:
     """Inside torch.func or forward-mode AD."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _transforms_are_active() or forward_ad._current_level >= 0
+
+
+def is_tracing_or_transforming() -> bool:
+    """True at least where any of is_tracing, in_transform and in_dispatch_mode is, but faster."""
+    return (
+        is_tracing()
+        or _transforms_are_active()
+        or _dispatch_modes() > 0
+        or forward_ad._current_level >= 0
+        or _python_dispatch._is_in_torch_dispatch_mode
+    )
+
+
+def saved_is_ours_to_overwrite(ctx: Any) -> bool:
+    """Whether backward is the last reader of its first saved tensor. Hooks may have shared it."""
+    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+    return not is_kept and ctx._raw_saved_tensors[0].unpack_hook is None
+
+
+def next_node_number() -> int:
+    """Autograd numbers a thread's nodes as they are made, and backward runs the highest first."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def backward_id() -> int:
+    return torch._C._current_graph_task_id()
 
 
 def direct_apply(function: type) -> Any:
@@ -104,32 +142,42 @@ def current_weights(module: nn.Module, names: list[str]) -> list[Tensor]:
     return [parameters[name] if name in parameters else getattr(module, name) for name in names]
 
 
-def weight_names(layers: nn.RNNBase) -> list[str]:
-    return layers._flat_weights_names
+def holds_any(module: nn.Module, names: list[str]) -> bool:
+    """It reads every parameter in turn, since a tracer lists them in the order of first use."""
+    is_held = {name: value is not None for name, value in module._parameters.items()}
+    return any(is_held[n] if n in is_held else getattr(module, n) is not None for n in names)
 
 
 def pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
 
 
+def run_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """As a call of the module would, unless this happens within one, which has run them."""
+    hooks = [*nn.modules.module._global_forward_pre_hooks.items()]
+    hooks += module._forward_pre_hooks.items()
+    if not hooks or (not torch.compiler.is_dynamo_compiling() and _is_within_a_call(module)):
+        return args, kwargs
+    for number, hook in hooks:
+        if number in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (changed := hook(module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    return args, kwargs
+
+
+def _is_within_a_call(module: nn.Module) -> bool:
+    names = {nn.Module._call_impl.__code__: "self", run_pre_hooks.__code__: "module"}
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back
+    while frame := frame.f_back:
+        if frame.f_code in names and frame.f_locals[names[frame.f_code]] is module:
+            return True
+    return False
+
+
 def pruned_name(hook: Any) -> str:
     return str(hook._tensor_name)
-
-
-class WatchedWeights(nn.Module):
-    """Hears of moves, casts and loaded state dicts."""
-
-    def weights_changed(self) -> None:
-        raise NotImplementedError
-
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
-        module = super()._apply(*arguments, **options)
-        self.weights_changed()
-        return module
-
-    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*arguments, **options)
-        self.weights_changed()
 
 
 def drop_forward_hooks(module: nn.Module) -> None:
@@ -158,15 +206,11 @@ class FreshFlatWeights(nn.RNNBase):
     def _update_flat_weights(self) -> None:
         pass
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k != "_scripted_weights"}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         drop_flat_weights(self)
 
     def store_weights_for_script(self) -> None:
-        """TorchScript cannot look weights up by name, and reads only what is stored."""
         vars(self)["_scripted_weights"] = self._flat_weights
 
     def scripted_weights(self) -> list[Tensor]:
@@ -185,7 +229,6 @@ class StoredFlatWeights:
 
     _flat_weights: Any = Absent()
     _update_flat_weights = nn.RNNBase._update_flat_weights
-    __getstate__ = nn.RNNBase.__getstate__
     __setstate__ = nn.RNNBase.__setstate__
 
     def stored_flat_weights(self: Any) -> list[Tensor]:
@@ -194,14 +237,14 @@ class StoredFlatWeights:
 
 
 def drop_flat_weights(module: nn.Module) -> None:
-    for name in "_flat_weights", "_scripted_weights":
+    for name in "_flat_weights", *FOR_SCRIPT:
         vars(module).pop(name, None)
 
 
 def store_flat_weights(module: nn.Module) -> None:
     """For one of torch's layers. On a GPU it also moves the weights into cuDNN's one buffer."""
+    drop_flat_weights(module)
     if isinstance(module, nn.RNNBase):
-        drop_flat_weights(module)
         module._init_flat_weights()
 
 
@@ -210,18 +253,17 @@ def flat_weights(layers: nn.RNNBase) -> list[Tensor]:
 
 
 @contextmanager
-def layers_of_any_length(is_gru: bool) -> Iterator[None]:
+def layers_of_any_length(name: str) -> Iterator[None]:
     """Let torch.export find the operator's shapes without unrolling it, which fixes the length."""
     from torch.export import _patches
 
-    name = "gru" if is_gru else "lstm"
     operator = getattr(torch.ops.aten, name).input
-    loop = getattr(_patches, f"{name}_while_loop_impl")
+    loop = getattr(_patches, f"{name}_while_loop_impl", None) or partial(_elman_loop, name)
 
     def with_states_shaped(x: Tensor, hx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """On torch 2.11 the loop gives them an axis too many."""
         y, *states = loop(x, hx, *arguments)
-        return y, *map(Tensor.view_as, states, [hx] if is_gru else hx)
+        return y, *map(Tensor.view_as, states, [hx] if isinstance(hx, Tensor) else hx)
 
     try:
         with _patches._register_rnn_while_loop_decomposition(operator, with_states_shaped):
@@ -229,6 +271,30 @@ def layers_of_any_length(is_gru: bool) -> Iterator[None]:
             yield
     finally:
         operator._dispatch_cache.clear()
+
+
+def _elman_loop(name: str, x: Tensor, hx: Tensor, weights: Any, bias: bool, *options: Any) -> Any:
+    """What torch has for the LSTM and the GRU alone."""
+    from torch.export import _patches
+
+    activate = torch.tanh if name == "rnn_tanh" else torch.relu
+
+    def direction(x: Tensor, h: Tensor, weights: Any, bias: bool, reverse: bool = False) -> Any:
+        from_x = F.linear(x.flip(0) if reverse else x, weights[0]) + sum(weights[2:])
+        weight_hh = weights[1].clone()  # on a GPU it shares its memory with the other weights
+
+        def step(t: Tensor, y: Tensor, h: Tensor) -> Any:
+            h = activate(from_x.index_select(0, t[None])[0] + F.linear(h, weight_hh))
+            return t + 1, y.index_copy(0, t[None], h[None]), h
+
+        start = x.new_zeros((), dtype=torch.int64), torch.zeros_like(from_x), h.clone()
+        _, y, h = _patches.while_loop(lambda t, y, h: t < y.size(0), step, start)
+        return y.flip(0) if reverse else y, h
+
+    grouped = _patches.gather_params(weights, bias, False)
+    arguments = x, hx.unbind(0), grouped, bias, *options, direction
+    y, last = _patches._rnn_helper(*arguments)
+    return y, torch.stack(last)
 
 
 def let_dynamo_trace(cls: type) -> None:
@@ -249,3 +315,16 @@ def let_dynamo_trace(cls: type) -> None:
             wrapt.wrap_function_wrapper(builder, "VariableBuilder.wrap_module", wrap_module)
 
     wrapt.register_post_import_hook(patch, "torch._dynamo.variables.builder")
+
+
+def after_onnx_optimization(edit: Callable[[Any], None]) -> None:
+    """Let `edit` change the model that torch.onnx.export optimized, without importing it here."""
+
+    def optimize(wrapped: Callable[..., Any], program: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        edit(program.model)
+
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module, "ONNXProgram.optimize", optimize),
+        "torch.onnx._internal.exporter._onnx_program",
+    )

@@ -2,22 +2,20 @@
 
 import copy
 import sys
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lstm_ext.backends import passes
 from lstm_ext.convert import dispatch
-from lstm_ext.core import checks
-from lstm_ext.core.call import Call
-from lstm_ext.engines import routing, stack, watching
+from lstm_ext.engines import observer
 from lstm_ext.modules.base import Fused
 
-_SERVED = nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell
+_SERVED = nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNN, nn.RNNCell
 _RECURRENT_NAMES = {f"{kind}{cell}" for kind in ("LSTM", "GRU", "RNN") for cell in ("", "Cell")}
 
 
@@ -47,44 +45,42 @@ def _class_name(layer: nn.Module) -> str:
     return getattr(layer, "original_name", type(layer).__name__)  # a ScriptModule has one
 
 
-def _foresee(
-    layer: Fused, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None
-) -> str:
-    config = layer.fused_config()
-    weights = layer.current_weights(config)
-    lengths, resets = checks.as_tensor("lengths", lengths), checks.as_tensor("resets", resets)
-    call = checks.describe(config, weights, input, hx, lengths, resets)
-    return _describe(weights, call, routing.choose(call, stack.inputs_of(call, weights, input, hx)))
+def _foresee(layer: Fused, *inputs: Any, **options: Any) -> str:
+    thread = threading.get_ident()
+
+    def instead(event: observer.Event, run: Callable[[], Any]) -> Any:
+        return _describe(event) if threading.get_ident() == thread else run()
+
+    with observer.observing(instead):
+        return str(layer.forward(*inputs, **options))
 
 
-def _describe(weights: Sequence[Tensor], call: Call | None, route: routing.Route) -> str:
-    subject = call or weights[0]
-    lines = [f"in {subject.dtype} on {subject.device} runs {route.description}."]
-    if call and call.batch and route is routing.KERNELS and (backend := passes.backend_for(call)):
-        lines += backend.describe(call)
-    return "\n  ".join(lines)
+def _describe(event: observer.Event) -> str:
+    subject = event.call or event.weights[0]
+    first = f"in {subject.dtype} on {subject.device} runs {event.route.description}."
+    return "\n  ".join([first, *event.details()])
 
 
 def _listen(model: nn.Module, inputs: Any, options: Any) -> dict[str | None, list[str]]:
     """The different things that were run, by the name of the layer that holds the weights."""
     # Parametrized and pruned weights are made anew for each call, but seldom all of a layer's.
     parameters = [(n, p) for n, m in model.named_modules() for p in m.parameters(recurse=False)]
-    heard: dict[str | None, dict[str, routing.Route]] = defaultdict(dict)
+    heard: dict[str | None, dict[str, None]] = defaultdict(dict)
+    thread = threading.get_ident()
 
-    def hear(weights: Sequence[Tensor], call: Call | None, route: routing.Route) -> None:
-        given = set(map(id, weights))
-        holders = Counter(name for name, parameter in parameters if id(parameter) in given)
-        routes = heard[holders.most_common(1)[0][0] if holders else None]
-        # A fused layer that turns to torch's operator is heard there a second time.
-        if route is not routing.NOT_ENABLED or all(earlier.engine for earlier in routes.values()):
-            routes[_describe(weights, call, route)] = route
+    def hear(event: observer.Event, run: Callable[[], Any]) -> Any:
+        if threading.get_ident() == thread:
+            given = set(map(id, event.weights))
+            holders = Counter(name for name, parameter in parameters if id(parameter) in given)
+            heard[holders.most_common(1)[0][0] if holders else None][_describe(event)] = None
+        return run()
 
     compiled = "torch._dynamo" in sys.modules
     with (
         _left_as_found(model),
         torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
         dispatch.watched(),
-        watching.watch(hear),
+        observer.observing(hear),
     ):
         model(*inputs, **options)
     return {name: list(routes) for name, routes in heard.items()}

@@ -14,7 +14,8 @@ from torch import Tensor
 from lstm_ext.backends.passes import NO_ROWS, Layout
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call, Outputs, Rows, Tensors
-from lstm_ext.engines import fallback
+from lstm_ext.core.config import cell_kind
+from lstm_ext.engines import reference
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -49,7 +50,7 @@ class FusedLSTMFunction(torch.autograd.Function):
         outputs, saved, rows = passes.forward_and_save(rows, inputs, copy_input)
         read = inputs[3:] if copy_input else (*inputs[3:], inputs[0])
         aliases = [tensor.detach() if tensor.is_leaf else tensor for tensor in read]
-        ctx.passes = passes
+        ctx.passes, ctx.gates_are_overwritten = passes, False
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, *aliases, *(() if rows is NO_ROWS else rows))
         ctx.has_rows = rows is not NO_ROWS
@@ -64,10 +65,11 @@ class FusedLSTMFunction(torch.autograd.Function):
             read, rows = read[: -len(rows)], Rows._make(read[-len(rows) :])
         x = read.pop() if len(read) + 3 > len(needed) else None
         inputs, of_saved, incoming = (x, None, None, *read), incoming[4], incoming[:4]
-        if not torch.is_grad_enabled() and passes.can_differentiate(incoming):
-            gradients = passes.backward(
-                rows, inputs, saved, incoming, needed, not torch_private.graph_is_kept()
-            )
+        # A backward pass that raised in a hook may be retried after it has overwritten the gates.
+        needs_reference = ctx.gates_are_overwritten or torch.is_grad_enabled()
+        if not needs_reference and passes.can_differentiate(incoming):
+            last_use = ctx.gates_are_overwritten = torch_private.saved_is_ours_to_overwrite(ctx)
+            gradients = passes.backward(rows, inputs, saved, incoming, needed, last_use)
         else:
             seen = _reconnect(ctx, passes, inputs, saved, needed)
             gradients = _differentiate_reference(passes.call, rows, seen, incoming, needed)
@@ -83,7 +85,7 @@ _apply = torch_private.direct_apply(FusedLSTMFunction)
 
 
 def _copied_inputs(call: Call, x: Tensor | None) -> list[tuple[int, str]]:
-    copied = x is None, call.has_state, call.has_state and not call.config.is_gru
+    copied = x is None, call.has_state, call.has_state and cell_kind(call.config).has_cell_state
     return [(index, name) for index, name in enumerate(("x", "h0", "c0")) if copied[index]]
 
 
@@ -128,7 +130,7 @@ def _differentiate_reference(
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        outputs = fallback.run(call, rows, inputs[0], inputs[1], inputs[2], inputs[3:])
+        outputs = reference.run(call, rows, inputs)
     pairs = [
         (y, dy)
         for y, dy in zip(outputs, incoming, strict=True)

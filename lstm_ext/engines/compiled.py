@@ -4,8 +4,8 @@ Dynamo records `layers`. Tracing opens it into the autograd Function over `forwa
 so a compiled graph calls those two with no autograd wrapper in Python.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,21 +13,25 @@ from torch import Tensor
 
 from lstm_ext.backends.passes import NO_ROWS, Layout, Passes, own_rows
 from lstm_ext.core import checks, torch_private
-from lstm_ext.core.call import Call, Outputs, Rows, Tensors
-from lstm_ext.core.config import Config
+from lstm_ext.core.call import Call, Outputs, Route, Rows, Tensors
+from lstm_ext.core.config import Config, cell_kind
 from lstm_ext.core.version import __version__
-from lstm_ext.engines import autograd, eager
+from lstm_ext.engines import autograd, eager, observer
 
 # A Call travels as the fields of its Config, then those after its dtype and device.
 CALL_SCHEMA = "Scalar[] call, Tensor?[] rows, Tensor?[] inputs"
 
 library = torch.library.Library("lstm_ext", "FRAGMENT")
-# torch keeps compiled graphs on disk, by their arguments, and a release may change what is saved.
-library.define(f"layers({CALL_SCHEMA}, str release) -> Tensor[]")
-library.define(f"forward({CALL_SCHEMA}, bool save, bool copy_input) -> Tensor[]")
-library.define(
-    f"backward({CALL_SCHEMA}, Tensor saved, Tensor?[] incoming, bool[] needed) -> Tensor[]"
-)
+
+
+def define(
+    schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any], reads_the_cpu: bool = False
+) -> None:
+    """An operator that reads a CPU tensor on every call cannot be part of a CUDA graph."""
+    name = schema.partition("(")[0]
+    library.define(schema, tags=(torch.Tag.cudagraph_unsafe,) * reads_the_cpu)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lstm_ext::{name}", shapes, lib=library)
 
 
 def flatten(call: Call, rows: Rows, inputs: Tensors) -> list[list[Any]]:
@@ -44,6 +48,21 @@ def unflatten_rows(tensors: Tensors) -> Rows:
     return Rows._make(tensors) if tensors else NO_ROWS
 
 
+def checked(call: Call, tensors: Tensors) -> Rows:
+    """Tracing could not read the values of packed input's tables."""
+    rows = unflatten_rows(tensors)
+    if rows.batch_sizes is not None:
+        checks.packing(rows.batch_sizes, call.tokens, call.batch, rows.order)
+    return rows
+
+
+def observed(call: Call, engine: Callable[..., Any], rows: Rows, inputs: Any) -> Any:
+    if not observer.observers:
+        return engine(rows, tuple(inputs))
+    event = observer.Event(ROUTE, inputs[3:], inputs[0], call.config, call)
+    return observer.observe(event, partial(engine, rows, tuple(inputs)))
+
+
 def present(tensors: Tensors) -> list[Tensor]:
     """An operator cannot return None."""
     return [tensor for tensor in tensors if tensor is not None]
@@ -55,8 +74,8 @@ def _spread(tensors: Sequence[Tensor], places: Sequence[bool]) -> list[Any]:
 
 
 def spread_outputs(call: Call, tensors: Sequence[Tensor]) -> Any:
-    config = call.config
-    return tuple(_spread(tensors, [True, not config.is_cell, not config.is_gru, call.every_step]))
+    has_c = cell_kind(call.config).has_cell_state
+    return tuple(_spread(tensors, [True, not call.config.is_cell, has_c, call.every_step]))
 
 
 def _copies(kept: Rows, given: Rows) -> list[Tensor]:
@@ -69,19 +88,16 @@ def _passes(*call: Any) -> Passes:
 
 
 def _forward(call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool) -> list[Tensor]:
-    x, rows, inputs = inputs[0], unflatten_rows(rows), tuple(inputs)
-    passes = _passes(x.dtype, x.device, *call)
-    if rows.batch_sizes is not None:
-        checks.packing(rows.batch_sizes, passes.call.tokens, passes.call.batch, rows.order)
+    passes = _passes(inputs[0].dtype, inputs[0].device, *call)
+    rows = checked(passes.call, rows)
     if not save:
-        return present(passes.forward(rows, inputs))
-    outputs, saved, kept = passes.forward_and_save(rows, inputs, copy_input)
+        return present(observed(passes.call, passes.forward, rows, inputs))
+    engine = partial(passes.forward_and_save, copy_input=copy_input)
+    outputs, saved, kept = observed(passes.call, engine, rows, inputs)
     return [*present(outputs), saved, *_copies(kept, rows)]
 
 
-def _forward_shapes(
-    call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool
-) -> list[Tensor]:
+def forward_shapes(call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool) -> list[Tensor]:
     x = inputs[0]
     layout, rows = Layout(unflatten(x.dtype, x.device, *call)), unflatten_rows(rows)
     kept = [layout.allocate_saved(x, copy_input), *_copies(own_rows(rows), rows)] if save else []
@@ -114,7 +130,8 @@ class _Operators(Layout):
     def forward_and_save(
         self, rows: Rows, inputs: Tensors, copy_input: bool
     ) -> tuple[Outputs, Tensor, Rows]:
-        found = torch.ops.lstm_ext.forward(*flatten(self.call, rows, inputs), True, copy_input)
+        forward = _operator("forward", self.call)
+        found = forward(*flatten(self.call, rows, inputs), True, copy_input)
         outputs = spread_outputs(self.call, found)
         saved, *copies = found[len(present(outputs)) :]
         return outputs, saved, own_rows(rows, copies)
@@ -129,33 +146,35 @@ class _Operators(Layout):
         last_use: bool,
     ) -> list[Tensor | None]:
         call = flatten(self.call, rows, inputs)
-        return _spread(torch.ops.lstm_ext.backward(*call, saved, incoming, needed), needed)
+        return _spread(_operator("backward", self.call)(*call, saved, incoming, needed), needed)
 
 
-def _layers(call: Any, rows: Any, inputs: Any, release: str) -> list[Tensor]:
+def _operator(name: str, call: Call) -> Any:
+    return getattr(torch.ops.lstm_ext, name + "_packed" * bool(call.packed))
+
+
+def _layers(fields: Any, rows: Any, inputs: Any, release: str) -> list[Tensor]:
+    call = unflatten(inputs[0].dtype, inputs[0].device, *fields)
     if not autograd.needs_gradients(inputs):
-        return list(torch.ops.lstm_ext.forward(call, rows, inputs, False, False))
-    operators = _Operators(unflatten(inputs[0].dtype, inputs[0].device, *call))
-    return present(autograd.run(operators, unflatten_rows(rows), inputs))
+        return list(_operator("forward", call)(fields, rows, inputs, False, False))
+    return present(autograd.run(_Operators(call), unflatten_rows(rows), inputs))
 
 
+# torch keeps compiled graphs on disk, by their arguments, and a release may change what is saved.
+library.define(f"layers({CALL_SCHEMA}, str release) -> Tensor[]")
 library.impl("layers", _layers, "CompositeImplicitAutograd")
-for _name, _kernel, _shapes in (
-    ("forward", _forward, _forward_shapes),
-    ("backward", _backward, _backward_shapes),
-):
-    library.impl(_name, _kernel, "CPU")
-    library.impl(_name, _kernel, "CUDA")
-    torch.library.register_fake(f"lstm_ext::{_name}", _shapes, lib=library)
+for _suffix in "", "_packed":  # packed input's batch_sizes is on the CPU
+    _arguments = f"{CALL_SCHEMA}, bool save, bool copy_input"
+    define(f"forward{_suffix}({_arguments}) -> Tensor[]", _forward, forward_shapes, bool(_suffix))
+    _arguments = f"{CALL_SCHEMA}, Tensor saved, Tensor?[] incoming, bool[] needed"
+    define(
+        f"backward{_suffix}({_arguments}) -> Tensor[]", _backward, _backward_shapes, bool(_suffix)
+    )
 
 
-def run(
-    call: Call,
-    rows: Rows,
-    x: Tensor,
-    h0: Tensor | None,
-    c0: Tensor | None,
-    weights: Sequence[Tensor],
-) -> Outputs:
-    found = torch.ops.lstm_ext.layers(*flatten(call, rows, [x, h0, c0, *weights]), __version__)
+def run(call: Call, rows: Rows, inputs: Tensors) -> Outputs:
+    found = torch.ops.lstm_ext.layers(*flatten(call, rows, inputs), __version__)
     return spread_outputs(call, found)
+
+
+ROUTE = Route(run, "the fused kernels, as a torch.library operator", fused=True)

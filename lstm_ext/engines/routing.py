@@ -1,54 +1,61 @@
 """Decides what serves a call: the kernels, the reference or torch's own operator."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from lstm_ext.backends import passes
 from lstm_ext.core import torch_private
-from lstm_ext.core.call import Call, Engine
-from lstm_ext.core.config import Config, extensions
-from lstm_ext.engines import compiled, eager, fallback, watching
+from lstm_ext.core.call import Call, Route
+from lstm_ext.core.config import Config, cell_kind, extensions
+from lstm_ext.engines import compiled, eager, observer, reference
 from lstm_ext.engines.autograd import PLAIN_TYPES
 
 
-class Route(NamedTuple):
-    engine: Engine | None  # None is torch's own operator
-    description: str
+def _unfused(reason: str, advice: str = "") -> tuple[Route, Route]:
+    """For a call that torch's operator can serve, and for one with an option that it lacks."""
+    return (
+        Route(None, f"torch's own operator, {reason}", advice=advice),
+        Route(reference.run, f"the reference, {reason}", advice=advice),
+    )
 
 
-KERNELS = Route(eager.run, "the fused kernels")
-OPERATOR = Route(compiled.run, "the fused kernels, as a torch.library operator")
-NO_KERNEL = Route(None, "torch's own operator, since no kernel serves this device and dtype")
-NO_KERNEL_EXTENDED = Route(
-    fallback.run, "the reference, since no kernel serves this device and dtype"
-)
-TRANSFORMED = Route(fallback.run, "the reference, which torch.func and forward AD can transform")
+KERNELS = Route(eager.run, "the fused kernels", fused=True)
+OPERATOR = compiled.ROUTE
+TRANSFORMED = Route(reference.run, "the reference, which torch.func and forward AD can transform")
 EXPORTED = Route(None, "torch's own operator, so that the artefact runs without lstm_ext")
-INTERCEPTED = Route(None, "torch's own operator, which a tensor subclass or dispatch mode can see")
-INTERCEPTED_EXTENDED = Route(
-    fallback.run, "the reference, which a tensor subclass or dispatch mode can see"
+NOT_ENABLED = Route(
+    None,
+    "torch's own operator, since it is not fused and enable() is off",
+    advice="call lstm_ext.fuse(model) or lstm_ext.enable()",
 )
-NOT_ENABLED = Route(None, "torch's own operator, since it is not fused and enable() is off")
 DECLINED = Route(None, "torch's own operator, since the kernels do not take such a call")
+NO_KERNEL = _unfused("since no kernel serves this device and dtype")
+INTERCEPTED = _unfused("which a tensor subclass or dispatch mode can see")
+COMPARED = _unfused("for a comparison")
 
 
 def is_plain_eager() -> bool:
-    """Whether nothing but a call's own arguments can decide its route and its dtype."""
+    """Whether nothing but a call's own arguments can decide its route."""
     return not (
         torch.compiler.is_dynamo_compiling()
-        or watching.watchers
-        or torch_private.is_tracing()
-        or torch_private.in_transform()
-        or torch_private.in_dispatch_mode()
-        or torch_private.any_autocast_enabled()
+        or observer.use_torch
+        or torch_private.is_tracing_or_transforming()
     )
+
+
+def before_validation(config: Config, lengths: Any, resets: Any) -> Route | None:
+    """A trace would record the checks, and a comparison would charge torch with their time."""
+    if torch.jit.is_tracing():
+        return EXPORTED
+    return COMPARED[0] if observer.use_torch and not in_use(config, lengths, resets) else None
 
 
 def choose(call: Call, tensors: Sequence[Any]) -> Route:
     """`tensors` holds the input, the states and the weights."""
     compiling = torch.compiler.is_dynamo_compiling()
+    is_extended = bool(extensions(call.config)) or call.has_lengths or call.has_resets
     if torch_private.is_exporting() or (not compiling and torch_private.is_tracing()):
         return EXPORTED
     if torch_private.in_transform():
@@ -59,16 +66,14 @@ def choose(call: Call, tensors: Sequence[Any]) -> Route:
         is_plain = PLAIN_TYPES.issuperset(map(type, tensors))
         intercepted = not is_plain or torch_private.in_dispatch_mode()
     if intercepted:
-        return INTERCEPTED_EXTENDED if _is_extended(call) else INTERCEPTED
+        return INTERCEPTED[is_extended]
+    if observer.use_torch:
+        return COMPARED[is_extended]
     if call.device.type == "meta":
         return OPERATOR
     if passes.backend_for(call) is None:
-        return NO_KERNEL_EXTENDED if _is_extended(call) else NO_KERNEL
+        return NO_KERNEL[is_extended]
     return OPERATOR if compiling else KERNELS
-
-
-def _is_extended(call: Call) -> bool:
-    return bool(extensions(call.config)) or call.has_lengths or call.has_resets
 
 
 def in_use(config: Config, lengths: Any = None, resets: Any = None) -> list[str]:
@@ -79,7 +84,7 @@ def in_use(config: Config, lengths: Any = None, resets: Any = None) -> list[str]
 
 def refuse_extensions(fate: str, config: Config, lengths: Any = None, resets: Any = None) -> None:
     if names := in_use(config, lengths, resets):
-        stock = "nn.GRU" if config.is_gru else "nn.LSTM"
         raise NotImplementedError(
-            f"a layer that uses {', '.join(names)} cannot be {fate}: {stock} has no such option"
+            f"a layer that uses {', '.join(names)} cannot be {fate}: "
+            f"nn.{cell_kind(config).stock_name} has no such option"
         )

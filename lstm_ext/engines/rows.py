@@ -22,7 +22,7 @@ def rows_of(
     config = call.config
     if not has_rows(call):
         return NO_ROWS
-    batch_sizes = order = keep = None
+    batch_sizes = order = mask = None
     if call.packed:
         batch_sizes, order = input.batch_sizes.contiguous(), input.sorted_indices
         order = None if order is None else _move(_as_int64(order), call).contiguous()
@@ -35,8 +35,8 @@ def rows_of(
     if config.recurrent_dropout > 0:
         shape = config.num_layers * directions(config), call.batch, output_size(config)
         drawn = torch.rand(shape, dtype=torch.float32, device=call.device)
-        keep = drawn >= config.recurrent_dropout
-    return Rows(batch_sizes=batch_sizes, order=order, lengths=lengths, resets=resets, keep=keep)
+        mask = drawn >= config.recurrent_dropout
+    return Rows(batch_sizes, order, lengths, resets, mask)
 
 
 def with_dropout_between_layers(call: Call, rows: Rows) -> Rows:
@@ -44,13 +44,13 @@ def with_dropout_between_layers(call: Call, rows: Rows) -> Rows:
     if not (config.dropout > 0 and config.num_layers > 1):
         return rows
     shape = config.num_layers - 1, call.tokens, directions(config) * output_size(config)
-    passed = torch.empty(shape, dtype=torch.bool, device=call.device)
-    if call.device.type == "cpu":  # there a draw for each layer gives the masks that torch's get
+    masks = torch.empty(shape, dtype=torch.bool, device=call.device)
+    if call.device.type == "cpu":  # one draw for each layer gives the same masks as torch's layer
         for layer in range(config.num_layers - 1):
-            passed[layer].bernoulli_(1 - config.dropout)
+            masks[layer].bernoulli_(1 - config.dropout)
     else:
-        passed.bernoulli_(1 - config.dropout)
-    return rows._replace(passed=passed)
+        masks.bernoulli_(1 - config.dropout)
+    return rows._replace(dropout_masks=masks)
 
 
 def _time_major_flags(call: Call, resets: Tensor, readable: bool) -> Tensor:

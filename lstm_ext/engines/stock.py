@@ -1,122 +1,106 @@
 """torch's own operators, for artefacts that must run without this package.
 
-TorchScript compiles these functions too, which limits the Python that they use.
+TorchScript compiles these functions too, so each operator is named outright, by the layer's `mode`.
+`states` is h and any c, or empty for zeros.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext.core.config import Config, State, directions, output_size
+from lstm_ext.core.config import Config, directions, output_size
 
 
-def _zeros(config: Config, x: Tensor, batch: int, width: int) -> Tensor:
+def _zeros(mode: str, config: Config, x: Tensor, batch: int) -> list[Tensor]:
     count = config.num_layers * directions(config)
-    return torch.zeros(count, batch, width, dtype=x.dtype, device=x.device)
+    widths = [output_size(config), config.hidden_size] if mode == "LSTM" else [config.hidden_size]
+    return [torch.zeros(count, batch, width, dtype=x.dtype, device=x.device) for width in widths]
 
 
-def _permute(state: Tensor, order: Tensor | None) -> Tensor:
-    return state if order is None else state.index_select(1, order)
+def _permute(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
+    return [state if order is None else state.index_select(1, order) for state in states]
 
 
-def _batch_axis(config: Config) -> int:
-    return 0 if config.batch_first else 1
-
-
-def _dense_state(config: Config, x: Tensor, state: Tensor | None, width: int) -> Tensor:
-    if state is None:
-        return _zeros(config, x, 1 if x.dim() == 2 else x.size(_batch_axis(config)), width)
-    return state.unsqueeze(1) if x.dim() == 2 else state
-
-
-def _packed_state(config: Config, x: PackedSequence, state: Tensor | None, width: int) -> Tensor:
-    if state is None:  # the batch size is left a tensor, so that a trace follows it
-        return _zeros(config, x.data, x.batch_sizes[0], width)  # type: ignore[arg-type]
-    return _permute(state, x.sorted_indices)
-
-
-def _cell_state(x: Tensor, state: Tensor | None, weight_hh: Tensor) -> Tensor:
-    if state is None:
-        batch = 1 if x.dim() == 1 else x.size(0)
-        return torch.zeros(batch, weight_hh.size(1), dtype=x.dtype, device=x.device)
-    return state.unsqueeze(0) if x.dim() == 1 else state
-
-
-def dense_lstm(
-    config: Config, weights: list[Tensor], x: Tensor, hx: State | None, training: bool
-) -> tuple[Tensor, State]:
-    h = _dense_state(config, x, None if hx is None else hx[0], output_size(config))
-    c = _dense_state(config, x, None if hx is None else hx[1], config.hidden_size)
-    unbatched, axis = x.dim() == 2, _batch_axis(config)
-    y, h, c = torch.lstm(
-        x.unsqueeze(axis) if unbatched else x, (h, c), weights, config.bias, config.num_layers,
-        config.dropout, training, config.bidirectional, config.batch_first,
-    )  # fmt: skip
-    return (y.squeeze(axis), (h.squeeze(1), c.squeeze(1))) if unbatched else (y, (h, c))
-
-
-def dense_gru(
-    config: Config, weights: list[Tensor], x: Tensor, hx: Tensor | None, training: bool
-) -> tuple[Tensor, Tensor]:
-    h = _dense_state(config, x, hx, config.hidden_size)
-    unbatched, axis = x.dim() == 2, _batch_axis(config)
-    y, h = torch.gru(
-        x.unsqueeze(axis) if unbatched else x, h, weights, config.bias, config.num_layers,
-        config.dropout, training, config.bidirectional, config.batch_first,
-    )  # fmt: skip
-    return (y.squeeze(axis), h.squeeze(1)) if unbatched else (y, h)
-
-
-def packed_lstm(
-    config: Config, weights: list[Tensor], x: PackedSequence, hx: State | None, training: bool
-) -> tuple[PackedSequence, State]:
-    data, batch_sizes, order, inverse = x
-    h = _packed_state(config, x, None if hx is None else hx[0], output_size(config))
-    c = _packed_state(config, x, None if hx is None else hx[1], config.hidden_size)
-    y, h, c = torch.lstm(
-        data, batch_sizes, (h, c), weights, config.bias, config.num_layers, config.dropout,
-        training, config.bidirectional,
-    )  # fmt: skip
-    state = _permute(h, inverse), _permute(c, inverse)
-    return PackedSequence(y, batch_sizes, order, inverse), state
-
-
-def packed_gru(
-    config: Config, weights: list[Tensor], x: PackedSequence, hx: Tensor | None, training: bool
-) -> tuple[PackedSequence, Tensor]:
-    data, batch_sizes, order, inverse = x
-    y, h = torch.gru(
-        data, batch_sizes, _packed_state(config, x, hx, config.hidden_size), weights, config.bias,
-        config.num_layers, config.dropout, training, config.bidirectional,
-    )  # fmt: skip
-    return PackedSequence(y, batch_sizes, order, inverse), _permute(h, inverse)
-
-
-def lstm_cell(
+def dense(
+    mode: str,
+    config: Config,
+    weights: list[Tensor],
     x: Tensor,
-    hx: State | None,
+    states: list[Tensor],
+    training: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    unbatched, axis = x.dim() == 2, 0 if config.batch_first else 1
+    if unbatched:
+        x, states = x.unsqueeze(axis), [state.unsqueeze(1) for state in states]
+    if len(states) == 0:
+        states = _zeros(mode, config, x, x.size(axis))
+    options = (
+        weights, config.bias, config.num_layers, config.dropout, training, config.bidirectional,
+        config.batch_first,
+    )  # fmt: skip
+    if mode == "LSTM":
+        y, h, c = torch.lstm(x, states, *options)
+        states = [h, c]
+    else:
+        if mode == "GRU":
+            y, h = torch.gru(x, states[0], *options)
+        elif mode == "RNN_TANH":
+            y, h = torch.rnn_tanh(x, states[0], *options)
+        else:
+            y, h = torch.rnn_relu(x, states[0], *options)
+        states = [h]
+    return (y.squeeze(axis), [state.squeeze(1) for state in states]) if unbatched else (y, states)
+
+
+def packed(
+    mode: str,
+    config: Config,
+    weights: list[Tensor],
+    x: PackedSequence,
+    states: list[Tensor],
+    training: bool,
+) -> tuple[PackedSequence, list[Tensor]]:
+    data, sizes, order, inverse = x
+    states = _permute(states, order)
+    if len(states) == 0:  # the batch size is left a tensor, so that a trace follows it
+        states = _zeros(mode, config, data, sizes[0])  # type: ignore[arg-type]
+    options = weights, config.bias, config.num_layers, config.dropout, training
+    if mode == "LSTM":
+        y, h, c = torch.lstm(data, sizes, states, *options, config.bidirectional)
+        states = [h, c]
+    else:
+        if mode == "GRU":
+            y, h = torch.gru(data, sizes, states[0], *options, config.bidirectional)
+        elif mode == "RNN_TANH":
+            y, h = torch.rnn_tanh(data, sizes, states[0], *options, config.bidirectional)
+        else:
+            y, h = torch.rnn_relu(data, sizes, states[0], *options, config.bidirectional)
+        states = [h]
+    return PackedSequence(y, sizes, order, inverse), _permute(states, inverse)
+
+
+def cell(
+    mode: str,
+    x: Tensor,
+    states: list[Tensor],
     weight_ih: Tensor,
     weight_hh: Tensor,
     bias_ih: Tensor | None = None,
     bias_hh: Tensor | None = None,
-) -> State:
-    h = _cell_state(x, None if hx is None else hx[0], weight_hh)
-    c = _cell_state(x, None if hx is None else hx[1], weight_hh)
-    unbatched = x.dim() == 1
-    x = x.unsqueeze(0) if unbatched else x
-    h, c = torch.lstm_cell(x, (h, c), weight_ih, weight_hh, bias_ih, bias_hh)
-    return (h.squeeze(0), c.squeeze(0)) if unbatched else (h, c)
-
-
-def gru_cell(
-    x: Tensor,
-    hx: Tensor | None,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias_ih: Tensor | None = None,
-    bias_hh: Tensor | None = None,
-) -> Tensor:
-    h, unbatched = _cell_state(x, hx, weight_hh), x.dim() == 1
-    x = x.unsqueeze(0) if unbatched else x
-    h = torch.gru_cell(x, h, weight_ih, weight_hh, bias_ih, bias_hh)
-    return h.squeeze(0) if unbatched else h
+) -> list[Tensor]:
+    unbatched, weights = x.dim() == 1, (weight_ih, weight_hh, bias_ih, bias_hh)
+    if unbatched:
+        x, states = x.unsqueeze(0), [state.unsqueeze(0) for state in states]
+    if len(states) == 0:
+        zeros = torch.zeros(x.size(0), weight_hh.size(1), dtype=x.dtype, device=x.device)
+        states = [zeros, zeros]
+    if mode == "LSTM":
+        h, c = torch.lstm_cell(x, states, *weights)
+        states = [h, c]
+    elif mode == "GRU":
+        states = [torch.gru_cell(x, states[0], *weights)]
+    elif mode == "RNN_TANH":
+        states = [torch.rnn_tanh_cell(x, states[0], *weights)]
+    else:
+        states = [torch.rnn_relu_cell(x, states[0], *weights)]
+    return [state.squeeze(0) for state in states] if unbatched else states

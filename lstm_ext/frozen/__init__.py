@@ -1,6 +1,7 @@
 """freeze(): a copy of a model for serving, whose recurrent layers pack their weights once."""
 
 import copy
+from collections import Counter
 from typing import Any, TypeVar
 
 import torch
@@ -8,25 +9,25 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.overrides import TorchFunctionMode
 
-from lstm_ext.convert.fusing import fuse
+from lstm_ext.convert import fusing
 from lstm_ext.core import torch_private
-from lstm_ext.frozen.int8 import quantize
-from lstm_ext.frozen.layers import Frozen, frozen_class, matrices, weights_of
-from lstm_ext.frozen.weights import FrozenWeights
-from lstm_ext.subclasses import FusedSubclass
+from lstm_ext.frozen.int8 import chosen, quantize
+from lstm_ext.frozen.layers import make_frozen, parameters_of
+from lstm_ext.modules import FUSED_CLASSES
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_RECURRENT = nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell
 
 
 def freeze(model: _Model, int8: bool = False) -> _Model:
-    """Return a copy of `model`, in eval mode, with every LSTM and GRU layer and cell frozen.
+    """Return a copy of `model` for serving, with every recurrent layer and cell frozen.
 
-    A frozen layer is called as before, from any number of threads, and has no gradients.
+    The copy is in eval mode and has no gradients. It is called as before, by any thread.
 
     Args:
-        int8: Round the weight matrices to 8 bits, and on the CPU their inputs too.
+        int8: Round the weight matrices to 8 bits, and on the CPU their inputs too. Those that
+            8 bits would damage stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -35,25 +36,29 @@ def freeze(model: _Model, int8: bool = False) -> _Model:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript model cannot be frozen: run it under lstm_ext.enable()")
     with torch.inference_mode(False), torch.no_grad():
-        frozen = _copy(model).eval()
-        layers = [module for module in frozen.modules() if isinstance(module, _RECURRENT)]
+        with _DetachingCopies():
+            frozen = copy.deepcopy(model)
+        frozen.eval()
+        for module in list(frozen.modules()):
+            if isinstance(module, tuple(FUSED_CLASSES)):
+                _settle_weights(module)
+        layers = fusing.convert(frozen.requires_grad_(False))
         for layer in layers:
-            _settle_weights(layer)
-        fuse(frozen)
-        for layer in layers:
-            _freeze_layer(layer, int8)
+            make_frozen(layer, int8)
+        if int8:
+            _round_weights(frozen, layers)
+    if not layers:
+        fusing.warn_of_nothing("freeze", model)
     return frozen
 
 
-def _copy(model: _Model) -> _Model:
+class _DetachingCopies(TorchFunctionMode):
     """deepcopy refuses computed tensors, such as a pruned weight or a state that a module keeps."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():
-        for value in *vars(module).values(), *module.buffers(recurse=False):
-            for item in value if isinstance(value, (list, tuple)) else [value]:
-                if isinstance(item, Tensor) and not item.is_leaf:
-                    memo[id(item)] = item.detach().clone()
-    return copy.deepcopy(model, memo)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
 
 
 def _settle_weights(layer: Any) -> None:
@@ -67,18 +72,22 @@ def _settle_weights(layer: Any) -> None:
             prune.remove(layer, torch_private.pruned_name(hook))
     if parametrize.is_parametrized(layer):
         # remove_parametrizations edits a class that the original shares, so the copy gets its own.
-        shared = type(layer)
-        layer.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
+        shared: Any = type(layer)
+        layer.__class__ = type(shared)(shared.__name__, shared.__bases__, dict(vars(shared)))
         for name in list(layer.parametrizations):
             parametrize.remove_parametrizations(layer, name)
+            if not isinstance(weight := getattr(layer, name), nn.Parameter):
+                setattr(layer, name, nn.Parameter(weight))
 
 
-def _freeze_layer(layer: Any, as_int8: bool) -> None:
-    if not isinstance(layer, Frozen):
-        original: Any = layer.unfused_class if isinstance(layer, FusedSubclass) else type(layer)
-        layer.__class__ = frozen_class(original)
-    layer._frozen_weights = FrozenWeights(as_int8)
-    rounded = matrices(layer) if as_int8 else {}
-    for name, weight in weights_of(layer).items():  # new parameters, since others may share the old
-        values = quantize(weight).values(weight) if name in rounded else weight.detach()
-        setattr(layer, name, nn.Parameter(values, requires_grad=False))
+def _round_weights(model: nn.Module, layers: list[Any]) -> None:
+    """So that exports and GPUs use the same weights. One that another module shares stays exact."""
+    holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    in_int8: Counter[Any] = Counter()
+    for config, weights in filter(None, map(parameters_of, layers)):
+        in_int8.update(
+            {w for w, is_int8 in zip(weights, chosen(config, weights), strict=True) if is_int8}
+        )
+    for weight, count in in_int8.items():
+        if count == holders[weight]:
+            weight.data = quantize(weight).values(weight)  # a view may share the old memory

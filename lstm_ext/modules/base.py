@@ -1,24 +1,27 @@
-"""What the fused layers and cells share."""
+"""The body of every fused layer and cell. A kind of cell adds only its signatures."""
 
 import math
+from collections.abc import Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext.core import checks, torch_private
-from lstm_ext.core.config import Config, weight_fields, weight_shapes
-from lstm_ext.engines import routing, stack
-from lstm_ext.modules import symbolic
+from lstm_ext.core.bounded import remember
+from lstm_ext.core.call import as_hx
+from lstm_ext.core.config import BIAS_FIELDS, Config, weight_fields, weight_shapes
+from lstm_ext.engines import inspection, prepared, routing, stock
+from lstm_ext.modules import settings, symbolic
 
-GRU_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
-LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **GRU_OPTIONS}
-# These draw nothing, so a seed gives the other weights that torch would.
+COMMON_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
+LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **COMMON_OPTIONS}
+# These draw no random numbers, so a seed gives the other weights the values that torch would.
 _STARTING_VALUES = {"weight_ph": 0.0, "weight_ln_": 1.0, "bias_ln_": 0.0}
-_by_settings: dict[tuple[Any, ...], tuple[Config, Any]] = {}
-_MOST_SETTINGS = 1024
+_by_settings: dict[Any, tuple[Config, Any]] = {}
 
 
 def _starting_value(name: str) -> float | None:
@@ -36,20 +39,17 @@ class Fused(nn.Module):
     recurrent_dropout: float
     save_memory: bool
     _frozen_weights = None
-    _stock_settings: ClassVar[list[str]] = ["training", "input_size", "hidden_size", "bias"]
-    _read_fused_settings: ClassVar[Any] = None  # reads every attribute that fused_config does
+    _stock_settings: ClassVar[list[str]] = ["stock_class", "training", *settings.SIZES]
+    _read_settings: ClassVar[Any]  # reads every attribute that fused_config depends on
     __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock", "_flat_weights"]
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
-        options = getattr(cls, "extra_options", None)  # none beneath other people's subclasses
-        cls._read_fused_settings = options and attrgetter(
-            "stock_class", *cls._stock_settings, *options
-        )
+        cls._read_settings = attrgetter(*cls._stock_settings, *getattr(cls, "extra_options", ()))
 
     def fused_config(self) -> Config:
         """The sizes and options as they stand now."""
-        raise NotImplementedError
+        return settings.config_of(self, self.training, self.extra_options)
 
     def current_weights(self, config: Config) -> list[Tensor]:
         """The flat weights, looked up anew: weight drop and parametrizations replace them."""
@@ -68,6 +68,10 @@ class Fused(nn.Module):
             if (value := _starting_value(name)) is not None:
                 start = torch.full(shape, value, device=device, dtype=dtype)
                 self.register_parameter(name, nn.Parameter(start))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: state[name] for name in state if name not in torch_private.FOR_SCRIPT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A stored module lacks the options that came after it."""
@@ -95,51 +99,46 @@ class Fused(nn.Module):
 
     def __prepare_scriptable__(self) -> "Fused":
         self.refuse_extensions("scripted")
+        vars(self)["_scripted_config"] = (*settings.config_of(self, True, self.extra_options),)
         return self
 
-    def _refuse_when_scripted(self, lengths: Tensor | None, resets: Tensor | None) -> None:
+    def _config_when_scripted(self, lengths: Tensor | None, resets: Tensor | None) -> Config:
+        config = Config(*self._scripted_config)  # type: ignore[misc]
         if lengths is not None or resets is not None:
             raise RuntimeError("a layer that uses lengths or resets cannot be scripted")
-        if self.fused_config().recurrent_dropout > 0:
+        if self.training and config.recurrent_dropout > 0:
             raise RuntimeError("a scripted layer that uses recurrent_dropout cannot be trained")
+        return config
 
     def _run_fused(self, input: Any, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
         if isinstance(input, Proxy):
             self.refuse_extensions("traced with torch.fx", lengths, resets)
             return symbolic.record_call(self, input, hx)
-        frozen, is_plain = self._frozen_weights, routing.is_plain_eager()
-        if is_plain and self._read_fused_settings:
-            config, weights = self._look_up_quickly(self._read_fused_settings(self))
+        if torch.compiler.is_dynamo_compiling():
+            config = self.fused_config()
+            weights: Sequence[Tensor] = self.current_weights(config)
         else:
-            if torch.jit.is_tracing():
-                self._flatten_for_cudnn()
-            config = self.fused_config()
-            weights = self.current_weights(config)
-        return stack.run(
-            config, weights, input, hx, lengths, resets, frozen, self.training, is_plain=is_plain
-        )
+            config, weights = self._config_and_weights()
+        return prepared.run(config, weights, input, hx, lengths, resets, self._frozen_weights)
 
-    def _look_up_quickly(self, settings: tuple[Any, ...]) -> tuple[Config, Any]:
-        """fused_config and current_weights, in a third of their time."""
-        if not (known := _by_settings.get(settings)):
-            if len(_by_settings) >= _MOST_SETTINGS:  # as when a dropout rate follows a schedule
-                _by_settings.clear()
+    def _config_and_weights(self) -> tuple[Config, Sequence[Tensor]]:
+        """fused_config and current_weights, in a fraction of their time."""
+        raise NotImplementedError
+
+    def _look_up(self, key: Any) -> tuple[Config, Sequence[Tensor]]:
+        """`key` holds all that the Config depends on."""
+        if not (known := _by_settings.get(key)):
             config = self.fused_config()
-            known = _by_settings[settings] = config, itemgetter(*weight_shapes(config))
+            known = remember(_by_settings, key, (config, itemgetter(*weight_shapes(config))))
         config, pick_weights = known
         try:
             return config, pick_weights(torch_private.own_parameters(self))
         except KeyError:
             return config, self.current_weights(config)
 
-    def _flatten_for_cudnn(self) -> None:
-        """Lay the weights out as torch's operator wants them, before an artefact takes them."""
-
 
 class FusedLayers(Fused, torch_private.FreshFlatWeights):
-    _stock_settings: ClassVar[list[str]] = [
-        *Fused._stock_settings, "proj_size", "num_layers", "bidirectional", "batch_first", "dropout"
-    ]  # fmt: skip
+    _stock_settings: ClassVar[list[str]] = [*Fused._stock_settings, *settings.OF_LAYERS, "mode"]
 
     def _set_options(self, device: Any, dtype: Any, **options: Any) -> None:
         super()._set_options(device, dtype, **options)
@@ -148,10 +147,30 @@ class FusedLayers(Fused, torch_private.FreshFlatWeights):
     def current_weights(self, config: Config) -> list[Tensor]:
         return torch_private.flat_weights(self)
 
+    def _config_and_weights(self) -> tuple[Config, Sequence[Tensor]]:
+        if torch_private.is_tracing():
+            self._flatten_for_cudnn()
+        return self._look_up(self._read_settings(self))
+
+    def states(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> Any:
+        """h, or an LSTM's (h, c), after every step, of shape (layers * directions, T, B, size)."""
+        return as_hx(self._inspect(inspection.record_states, input, hx, lengths, resets))
+
+    def _inspect(self, record: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+        """The pre-hooks run as for a call, since pruning and weight_norm compute weights there."""
+        args = (input,) if hx is None else (input, hx)
+        rows = {"lengths": lengths, "resets": resets}
+        args, kwargs = torch_private.run_pre_hooks(
+            self, args, {name: value for name, value in rows.items() if value is not None}
+        )
+        config = self.fused_config()
+        return record(config, self.current_weights(config), *args, **kwargs)
+
     def flatten_parameters(self) -> None:
         """Do nothing: the kernels read each parameter where it lies."""
 
     def _flatten_for_cudnn(self) -> None:
+        """Lay the weights out as torch's operator wants them, before an artefact takes them."""
         if not routing.in_use(self.fused_config()):
             with torch_private.tracing_paused():
                 nn.RNNBase.flatten_parameters(self)
@@ -162,7 +181,41 @@ class FusedLayers(Fused, torch_private.FreshFlatWeights):
         self.store_weights_for_script()
         return self
 
+    def _scripted_dense(
+        self, input: Tensor, states: list[Tensor], lengths: Tensor | None, resets: Tensor | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        config, weights = self._config_when_scripted(lengths, resets), self.scripted_weights()
+        return stock.dense(self.mode, config, weights, input, states, self.training)
 
-class FusedCell(Fused):
+    def _scripted_packed(
+        self,
+        input: PackedSequence,
+        states: list[Tensor],
+        lengths: Tensor | None,
+        resets: Tensor | None,
+    ) -> tuple[PackedSequence, list[Tensor]]:
+        config, weights = self._config_when_scripted(lengths, resets), self.scripted_weights()
+        return stock.packed(self.mode, config, weights, input, states, self.training)
+
+
+class FusedCell(Fused, nn.RNNCellBase):
     def current_weights(self, config: Config) -> list[Tensor]:
-        return torch_private.current_weights(self, weight_fields(config))
+        weights: list[Any] = torch_private.current_weights(self, weight_fields(config))
+        if config.bias:  # torch's cells may hold just one
+            bias_ih, bias_hh = weights[2:4]
+            weights[2] = torch.zeros_like(bias_hh) if bias_ih is None else bias_ih
+            weights[3] = torch.zeros_like(bias_ih) if bias_hh is None else bias_hh
+        return weights
+
+    def _config_and_weights(self) -> tuple[Config, Sequence[Tensor]]:
+        bias_ih, bias_hh = torch_private.current_weights(self, BIAS_FIELDS)
+        if (bias_ih is None) is (bias_hh is None):
+            return self._look_up((self._read_settings(self), bias_ih is None))
+        config = self.fused_config()
+        return config, self.current_weights(config)
+
+    def _scripted(self, mode: str, input: Tensor, states: list[Tensor]) -> list[Tensor]:
+        self._config_when_scripted(None, None)
+        return stock.cell(
+            mode, input, states, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        )

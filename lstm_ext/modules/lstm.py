@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext.core import torch_private
-from lstm_ext.core.config import Config, State
-from lstm_ext.engines import inspection, stock
+from lstm_ext.core.config import State
+from lstm_ext.engines import inspection
 from lstm_ext.modules.base import LSTM_OPTIONS, FusedCell, FusedLayers
 from lstm_ext.reference import Gates
 
@@ -20,7 +20,7 @@ class FusedLSTM(FusedLayers, nn.LSTM):
         reverse: Run the one direction from right to left.
         peephole: Let the gates see the cell state, through `weight_ph_l{k}` of shape (3H,).
         forget_gate: False fixes the forget gate at 1.
-        layer_norm: Normalise the two products and the cell state that feeds the output, with the
+        layer_norm: Normalise the two GEMMs and the cell state that feeds the output, with the
             gains `weight_ln_ih_l{k}`, `weight_ln_hh_l{k}`, `weight_ln_c_l{k}` and `bias_ln_c_l{k}`.
         recurrent_dropout: In training, the rate of a mask on the h that feeds the gates, drawn
             once in each call for each layer, direction and row.
@@ -59,24 +59,6 @@ class FusedLSTM(FusedLayers, nn.LSTM):
             layer_norm=layer_norm, recurrent_dropout=recurrent_dropout, save_memory=save_memory,
         )  # fmt: skip
 
-    def fused_config(self) -> Config:
-        return Config(
-            input_size=self.input_size,
-            hidden_size=self.hidden_size,
-            proj_size=self.proj_size,
-            num_layers=self.num_layers,
-            bidirectional=bool(self.bidirectional),
-            bias=self.bias,
-            batch_first=self.batch_first,
-            reverse=self.reverse,
-            peephole=self.peephole,
-            forget_gate=self.forget_gate,
-            layer_norm=self.layer_norm,
-            save_memory=self.save_memory,
-            recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
-            dropout=self.dropout if self.training else 0.0,
-        )
-
     @torch_private.overload_method
     def forward(
         self,
@@ -104,27 +86,15 @@ class FusedLSTM(FusedLayers, nn.LSTM):
                 state before that step.
         """
         if torch.jit.is_scripting():
-            self._refuse_when_scripted(lengths, resets)
-            config, weights = self.fused_config(), self.scripted_weights()
+            given: list[Tensor] = [] if hx is None else [hx[0], hx[1]]
             if isinstance(input, PackedSequence):
-                return stock.packed_lstm(config, weights, input, hx, self.training)
+                packed, last = self._scripted_packed(input, given, lengths, resets)
+                return packed, (last[0], last[1])
             else:
-                return stock.dense_lstm(config, weights, input, hx, self.training)
+                y, last = self._scripted_dense(input, given, lengths, resets)
+                return y, (last[0], last[1])
         else:
             return self._run_fused(input, hx, lengths, resets)
-
-    def states(
-        self,
-        input: Tensor | PackedSequence,
-        hx: State | None = None,
-        lengths: Any = None,
-        resets: Any = None,
-    ) -> State:
-        """h and c after every step, each of shape (layers * directions, T, B, size)."""
-        config = self.fused_config()
-        weights = self.current_weights(config)
-        h, c = inspection.record_states(config, weights, input, hx, lengths, resets)
-        return h, c
 
     def gates(
         self,
@@ -134,9 +104,7 @@ class FusedLSTM(FusedLayers, nn.LSTM):
         resets: Any = None,
     ) -> list[Gates]:
         """Each layer's i, f, g, o, c and h at every step, laid out like the output and detached."""
-        config = self.fused_config()
-        weights = self.current_weights(config)
-        return inspection.record_gates(config, weights, input, hx, lengths, resets)
+        return self._inspect(inspection.record_gates, input, hx, lengths, resets)
 
 
 class FusedLSTMCell(FusedCell, nn.LSTMCell):
@@ -165,28 +133,14 @@ class FusedLSTMCell(FusedCell, nn.LSTMCell):
             recurrent_dropout=recurrent_dropout, save_memory=save_memory,
         )  # fmt: skip
 
-    def fused_config(self) -> Config:
-        return Config(
-            input_size=self.input_size,
-            hidden_size=self.hidden_size,
-            bias=bool(self.bias),
-            is_cell=True,
-            peephole=self.peephole,
-            forget_gate=self.forget_gate,
-            layer_norm=self.layer_norm,
-            save_memory=self.save_memory,
-            recurrent_dropout=self.recurrent_dropout if self.training else 0.0,
-        )
-
     def forward(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the next `(h, c)`, as nn.LSTMCell does."""
         if torch.jit.is_scripting():
-            self._refuse_when_scripted(None, None)
-            return stock.lstm_cell(
-                input, hx, self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-            )
+            given: list[Tensor] = [] if hx is None else [hx[0], hx[1]]
+            h, c = self._scripted("LSTM", input, given)
+            return h, c
         else:
             return self._run_fused(input, hx)
 

@@ -68,6 +68,7 @@ for model in torch.export.load("export.pt2").module(), *scripted, fx:
 """
 
 
+@pytest.mark.sampled(0)
 def test_artefacts_run_at_another_length_without_the_package(tmp_path):
     model, x, longer = (
         Model(bidirectional=True, save_memory=True).eval(),
@@ -226,6 +227,7 @@ def test_off_the_cpu_a_trace_records_the_modules_mode_and_not_the_grad_mode():
 
 
 @pytest.mark.parametrize("name", ["export", "onnx", "legacy onnx"])
+@pytest.mark.sampled(1)
 def test_an_export_leaves_other_threads_alone(name):
     lstm, x, results = FusedLSTM(3, 4), torch.randn(5, 2, 3), []
     malformed = PackedSequence(x[0], torch.tensor([2, 2]))

@@ -112,6 +112,7 @@ def test_data_parallel(real_device):
     assert_same(nn.DataParallel(ours, devices), theirs, randn(4, 3, 5, device=real_device))
 
 
+@pytest.mark.sampled(0)
 def test_ddp_and_fsdp2_on_two_processes():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -157,6 +157,7 @@ def test_dynamo_does_not_trace_the_question_to_the_gpu(monkeypatch):
     assert compiled(torch.zeros(())) == 1
 
 
+@pytest.mark.sampled(0)
 def test_compiled_lengths_are_checked():
     compiled = torch.compile(FusedLSTM(3, 4), fullgraph=True)
     with pytest.raises(RuntimeError, match="lengths must be"):

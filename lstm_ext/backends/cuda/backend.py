@@ -8,7 +8,6 @@ from functools import cache, lru_cache, partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import autotuning, planner
@@ -123,12 +122,6 @@ def _is_exact(call: Call) -> bool:
 def _tf32_is_overridden() -> bool:
     """NVIDIA's libraries read this once too."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
-
-
-def by_direction(gates: Tensor) -> Tensor:
-    """A layer's saved gates, in the order that their shape (directions, *lines, width) says."""
-    sides, *lines, width = gates.shape
-    return gates.view(*lines, sides, width).movedim(-2, 0)
 
 
 def problems_of(call: Call, backward: bool) -> list[Problem]:

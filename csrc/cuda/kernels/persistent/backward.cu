@@ -91,9 +91,7 @@ INLINE void consume(const CtaGroup& group, Shared& shared) {
     });
     if (cell_warp) {
       if (IoStage<>::kPutsLate) io.put(step, inputs, results);
-      // The branch keeps ptxas from hoisting the Jacobian above the sends. It slows a cluster down.
-      constexpr bool kGuarded = kExchange == Exchange::kGrid && !kHasProducers;
-      if (!kGuarded || step + 1 < group.steps) inputs = io.inputs(step + 1);
+      inputs = io.inputs(step + 1);
     }
     scatter.receive(step, cell_warp);
     if (cell_warp) cells.carry(step, scatter.total(step, map));

@@ -69,16 +69,13 @@ struct CellQuads {
   static constexpr int kRowThreads = ConsumerMap::kRowThreads;
   Quad quads[kRows][kUnits + (kRows < 8 ? 2 : 1)];
 
-  // A producer with twice a consumer's cells takes every second quad, which without this would be a
-  // two-way bank conflict. It is its own inverse.
-  static INLINE u32 swizzle(u32 i) { return kProducerWidth > kWidth ? i ^ (i >> 3 & 1) : i; }
   static INLINE int unit_at(int place) {
-    return swizzle(place % kRowThreads) * kWidth + place / kRowThreads;
+    return place % kRowThreads * kWidth + place / kRowThreads;
   }
   template <int Width>
   INLINE Quad& of(const ThreadMap<Width>& map, int v) {
     static_assert(Width % kWidth == 0);
-    return quads[map.row()][v % kWidth * kRowThreads + swizzle(map.unit() / kWidth + v / kWidth)];
+    return quads[map.row()][v % kWidth * kRowThreads + map.unit() / kWidth + v / kWidth];
   }
   template <int Width>
   INLINE void read(const ThreadMap<Width>& map, Pack<float, Width> (&to)[4]) {

@@ -31,10 +31,9 @@ INLINE u32 largest_in_warp(u32 value) {
 // Warp specialisation. Named barriers are 1 to 15, and whole warps take part in them.
 
 INLINE void sync_warp() { __syncwarp(); }
-// Waits until `threads` threads have reached barrier `name`, and makes their stores visible. Not
-// bar.sync, which is undefined unless every warp of the block reaches the same instruction.
+// Waits until `threads` threads have reached barrier `name`, and makes their stores visible.
 INLINE void sync_named(int name, int threads) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 // For sm_90a. Every warp of a warpgroup sets the same count, a multiple of 8 from 24 to 256.
 template <int Count>

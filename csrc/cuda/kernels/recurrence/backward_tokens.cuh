@@ -82,10 +82,6 @@ class BackwardTokens {
       c_prev[v] = loaded_.c[0][v];
       inputs.dy[v] = has_dy_ ? loaded_.dy[0][v] : 0;
       inputs.dc[v] = has_dc_ ? loaded_.dc[0][v] : 0;
-      // A false dependency, which frees dy's register early. Otherwise ptxas issues the next load
-      // of dy after the arithmetic, and the next step waits for it. Wider threads hide that wait.
-      const u32 zero = fetch_next && Width == 1 ? in_register(u32(step)) >> 31 : 0;
-      z[v][0] = float_of(bits_of(z[v][0]) | (bits_of(inputs.dy[v]) & zero));
     }
     fetch_next ? fetch(step + 1) : void(loaded_ = {});  // clearing frees the registers
     UNROLL for (int v = 0; v < Width; ++v) {

@@ -67,16 +67,13 @@ using UnitCell = Cell<Activations<Real>>;
 
 // Parameter `index` of a unit's cell: the four summed biases, then the three peepholes.
 INLINE Real cell_parameter(const Weights& w, int index, int unit) {
-  // W_hh stands in for what is absent. Loads that each had a branch would wait for one another.
-  const auto load = [&](const Array& from, int block) {
-    const bool exists = from && block >= 0 && unit < kHidden;
-    const Scalar* const address = exists ? elements(from) + block * kHidden + unit : elements(w.hh);
-    const Real value = widen(*in_global(address));
-    return exists ? value : 0;
+  if (unit >= kHidden) return 0;
+  if (index >= kGates) return read(w.peephole, (index - kGates) * kHidden + unit);
+  const auto bias = [&](Array from, int block) {
+    return block < 0 ? 0 : read(from, block * kHidden + unit);
   };
-  if (index >= kGates) return load(w.peephole, index - kGates);
-  return load(w.bias_ih, input_block(kKind, index)) +
-         load(w.bias_hh, recurrent_block(kKind, index));
+  return bias(w.bias_ih, input_block(kKind, index)) +
+         bias(w.bias_hh, recurrent_block(kKind, index));
 }
 
 template <class Parameter>

@@ -16,7 +16,6 @@ _MOST_BLOCKS_AT_ONCE = 4
 _OVERFLOW_REGISTERS = (
     10  # to read weights from shared memory; without producers, the I/O's cover it
 )
-_SETMAXNREG_MARGIN = 8  # registers, without which float32 plans with a fused input may spill
 _ROWS = 1, 2, 4, 8, 16, 24, 32
 _MOST_UNITS = 128  # eight rows of them give 256 threads four cells each
 _WIDEST_FUSED_INPUT = 128
@@ -133,7 +132,6 @@ def place_weights(plan: PersistentPlan, gpu: Gpu) -> PersistentPlan | None:
     patch, patches = plan.patch_registers, plan.recurrent.patches
     if gpu.arch == 90 and share < min(consumer_needs + patch * patches, _MOST_THREAD_REGISTERS):
         # With setmaxnreg, eight consumer warps borrow registers from four producer warps.
-        consumer_needs += _SETMAXNREG_MARGIN * (plan.fuses_input and plan.scaled)
         spare = max(0, share - _rounded(producer_needs)) // 2 // 8 * 8
         lent = min(spare, _rounded(consumer_needs + patch * patches) - share)
         consumers, producers = share + lent, share - 2 * lent

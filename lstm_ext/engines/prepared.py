@@ -1,0 +1,180 @@
+"""The one route from a call to what runs it: validation, routing, and results in torch's form."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from lstm_ext._native import signature
+from lstm_ext.backends.passes import NO_ROWS, backend_for
+from lstm_ext.core import autocast, checks, torch_private
+from lstm_ext.core.bounded import remember
+from lstm_ext.core.call import BoundEngine, Call, Outputs, Route, Rows, Tensors
+from lstm_ext.core.config import Config, cell_kind
+from lstm_ext.engines import aten, eager, observer, routing
+from lstm_ext.engines.rows import has_rows, rows_of, with_dropout_between_layers
+
+Cache = dict[Any, "PreparedCall"]
+_cache: Cache = {}  # of all layers that are not frozen
+
+
+class Frozen(Protocol):
+    """What the route asks of a frozen layer's weights."""
+
+    describe: Callable[[Call, Sequence[Tensor]], str]
+
+    def cache(self, weights: Sequence[Tensor]) -> Cache:
+        """Its calls hold packed weights, so a layer has its own, for as long as those are right."""
+
+    def engine(self, call: Call, inputs: Any, unpacked: BoundEngine) -> BoundEngine:
+        """`unpacked` serves where the weights cannot be packed."""
+
+
+def run(
+    config: Config,
+    weights: Sequence[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Any = None,
+    resets: Any = None,
+    frozen: Frozen | None = None,
+) -> Any:
+    """Return what torch's layer or cell would."""
+    if lengths is not None or resets is not None:
+        lengths, resets = checks.as_tensors(lengths, resets)
+    prepared = prepare(config, weights, input, hx, lengths, resets, frozen)
+    return prepared.run(weights, input, hx, lengths, resets)
+
+
+def prepare(
+    config: Config,
+    weights: Sequence[Tensor],
+    input: Any,
+    hx: Any,
+    lengths: Tensor | None = None,
+    resets: Tensor | None = None,
+    frozen: Frozen | None = None,
+) -> "PreparedCall":
+    """Validate and route a call, unless one of the same shapes, dtypes and devices came before."""
+    cache = None
+    if routing.is_plain_eager() and (shapes := signature(input, hx, weights, lengths, resets)):
+        cache = _cache if frozen is None else frozen.cache(weights)
+        key = config, shapes, torch_private.any_autocast_enabled() and autocast.setting(input)
+        if prepared := cache.get(key):
+            return prepared
+    if route := routing.before_validation(config, lengths, resets):
+        return TorchCall(config, route)
+    call = checks.describe(config, weights, input, hx, lengths, resets)
+    inputs = _flatten(call, weights, input, hx)
+    route = routing.choose(call, inputs)
+    if route.engine is None:
+        prepared = TorchCall(config, route, call)
+    else:
+        prepared = EngineCall(call, route, inputs, frozen if route.fused else None)
+    return prepared if cache is None else remember(cache, key, prepared)
+
+
+class PreparedCall:
+    """Serves any arguments that have the shapes, dtypes and devices of those it was made for."""
+
+    def __init__(self, config: Config, route: Route, call: Call | None = None) -> None:
+        self.config, self.route, self.call = config, route, call
+
+    def run(self, weights: Sequence[Tensor], input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not observer.observers:
+            return self._run(weights, input, hx, lengths, resets)
+        details = partial(self._details, weights)
+        event = observer.Event(self.route, weights, input, self.config, self.call, details)
+        return observer.observe(event, partial(self._run, weights, input, hx, lengths, resets))
+
+    def _run(self, weights: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+        raise NotImplementedError
+
+    def _details(self, weights: Sequence[Tensor]) -> list[str]:
+        return []
+
+
+class TorchCall(PreparedCall):
+    def _run(self, weights: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+        if self.route is routing.EXPORTED:
+            return aten.export(self.config, weights, input, hx, lengths, resets)
+        return aten.run(self.config, weights, input, hx, torch.is_grad_enabled())
+
+
+class EngineCall(PreparedCall):
+    call: Call
+
+    def __init__(self, call: Call, route: Route, inputs: Any, frozen: Frozen | None) -> None:
+        super().__init__(call.config, route, call)
+        self.describe_weights = None if frozen is None else frozen.describe
+        self.has_rows = has_rows(call) or call.config.dropout > 0
+        self.has_cell_state = cell_kind(call.config).has_cell_state
+        self.engine = _bind(call, route, inputs)
+        if frozen is not None:
+            self.engine = frozen.engine(call, inputs, self.engine)
+
+    def _run(self, weights: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
+        call, rows = self.call, NO_ROWS
+        if self.has_rows:
+            rows = rows_of(call, input, lengths, resets, self.route is routing.KERNELS)
+            rows = with_dropout_between_layers(call, rows) if self.route.fused else rows
+        outputs = self.engine(rows, _flatten(call, weights, input, hx))
+        y, h_n, c_n, _ = _repack(input, outputs) if call.packed else outputs
+        if self.config.is_cell:
+            return (y, c_n) if self.has_cell_state else y
+        return y, (h_n, c_n) if self.has_cell_state else h_n
+
+    def _details(self, weights: Sequence[Tensor]) -> list[str]:
+        call, backend = self.call, backend_for(self.call)
+        lines = [self.describe_weights(call, weights)] if self.describe_weights else []
+        has_kernels = backend and call.batch and self.route is routing.KERNELS
+        return lines + (backend.describe(call) if backend and has_kernels else [])
+
+
+def engine_arguments(
+    prepared: PreparedCall, weights: Any, input: Any, hx: Any, lengths: Any, resets: Any
+) -> tuple[Call, Rows, Tensors]:
+    """For a caller that runs an engine itself, one layer at a time."""
+    call = prepared.call or checks.describe(prepared.config, weights, input, hx, lengths, resets)
+    rows = rows_of(call, input, lengths, resets, prepared.route is routing.KERNELS)
+    return call, rows, torch_private.unwrap_dead(_cast(call, _flatten(call, weights, input, hx)))
+
+
+def _bind(call: Call, route: Route, inputs: Any) -> BoundEngine:
+    assert route.engine is not None
+    engine: BoundEngine = partial(route.engine, call)
+    if route is routing.KERNELS:
+        engine = eager.passes_for(call).run  # which spares each call that lookup
+        if signature(*inputs) is None:  # as for a tensor that has outlived a torch.func transform
+            engine = partial(_converting, torch_private.unwrap_dead, engine)
+    if autocast.is_on(inputs[0]):
+        engine = partial(_converting, partial(_cast, call), engine)
+    return engine
+
+
+def _converting(convert: Callable[..., Any], engine: BoundEngine, rows: Rows, inputs: Any) -> Any:
+    return engine(rows, convert(inputs))
+
+
+def _flatten(call: Call, weights: Sequence[Tensor], input: Any, hx: Any) -> tuple[Any, ...]:
+    x = input.data if call.packed else input
+    if hx is None or not cell_kind(call.config).has_cell_state:
+        return x, hx, None, *weights
+    return x, hx[0], hx[1], *weights
+
+
+def _cast(call: Call, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not autocast.is_on(inputs[0]):
+        return inputs
+    weights = [autocast.cast_weight(call.config, weight, call.dtype) for weight in inputs[3:]]
+    return *autocast.cast(inputs[:3], call.dtype), *weights
+
+
+def _repack(input: PackedSequence, outputs: Outputs) -> Any:
+    (y, *states), (_, batch_sizes, order, inverse) = outputs, input
+    if order is None and inverse is not None:  # built by hand
+        states = [t if t is None else t.index_select(1, inverse) for t in states]
+    return PackedSequence(y, batch_sizes, order, inverse), *states
