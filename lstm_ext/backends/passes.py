@@ -134,7 +134,9 @@ class Passes(Layout):
             [prod(shape or ()) for shape in self.input_shapes],
             {name: (self.saved_offsets[name], prod(s)) for name, s in self.saved_shapes.items()},
         )
-        native = native if store is None else native.with_weights(tuple(packed), store)
+        self.native = native = (
+            native if store is None else native.with_weights(tuple(packed), store)
+        )
         self._forward, self._backward = native.forward, native.backward
         self._results: Any = [s and (s, _dense_strides(s), call.dtype) for s in self.result_shapes]
 

@@ -129,7 +129,8 @@ def _serve(
     *given: Any,
 ) -> Any:
     """Whatever the kernels do not take goes to torch, which thus raises its own errors too."""
-    if torch_private.is_tracing():  # which would warn of every size that is read
+    is_wanted = _enabled or interception or observer.observers
+    if not is_wanted or torch_private.is_tracing():  # a trace would warn of every size that is read
         return stock(*given)
     try:
         arguments = read(*given)

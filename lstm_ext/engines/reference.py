@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from lstm_ext import reference
 from lstm_ext.core import autocast
@@ -17,15 +18,24 @@ from lstm_ext.engines.layers import layer_by_layer
 OnSteps = Callable[[list[reference.Gates]], None]
 
 
-def run(call: Call, rows: Rows, inputs: Any, on_steps: OnSteps | None = None) -> Outputs:
+def run(
+    call: Call,
+    rows: Rows,
+    inputs: Any,
+    on_steps: OnSteps | None = None,
+    linear: reference.Linear = F.linear,
+) -> Outputs:
     """`on_steps` is shown each direction's steps."""
     x, wide = inputs[0], torch.promote_types(call.dtype, torch.float32)
     with torch.autocast(x.device.type, enabled=False) if autocast.is_on(x) else nullcontext():
-        outputs = layer_by_layer(partial(_layer, on_steps), call, rows, autocast.cast(inputs, wide))
+        layer = partial(_layer, on_steps, linear)
+        outputs = layer_by_layer(layer, call, rows, autocast.cast(inputs, wide))
     return autocast.cast(outputs, call.dtype)
 
 
-def _layer(on_steps: OnSteps | None, call: Call, rows: Rows, inputs: Any) -> Outputs:
+def _layer(
+    on_steps: OnSteps | None, linear: reference.Linear, call: Call, rows: Rows, inputs: Any
+) -> Outputs:
     config, (x, h0, c0, *flat) = call.config, inputs
     weights = group_weights(config, flat)
     kept, mask, cells = 1 - config.recurrent_dropout, rows.recurrent_mask, []
@@ -47,6 +57,7 @@ def _layer(on_steps: OnSteps | None, call: Call, rows: Rows, inputs: Any) -> Out
         reverse=config.reverse,
         forget_gate=config.forget_gate,
         masks=None if mask is None else mask.to(x.dtype) / (kept or 1),
+        linear=linear,
         observe=record,
     )
     h_n, c_n, *_ = *(t.reshape(s) for t, s in zip(last, state_shapes(call), strict=True)), None
