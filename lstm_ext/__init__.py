@@ -8,6 +8,7 @@ from lstm_ext import functional, reference
 from lstm_ext.convert.dispatch import disable, enable
 from lstm_ext.convert.fusing import fuse, unfuse
 from lstm_ext.core.version import __version__
+from lstm_ext.diagnostics.comparison import compare
 from lstm_ext.diagnostics.explanation import explain
 from lstm_ext.frozen import freeze
 from lstm_ext.modules import (
@@ -29,6 +30,7 @@ __all__ = [
     "FusedRNNCell",
     "Gates",
     "__version__",
+    "compare",
     "disable",
     "enable",
     "explain",

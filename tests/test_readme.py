@@ -12,7 +12,14 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/api.md", "docs/recipes.md", "docs/integrations.md", "docs/serving.md"],
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/recipes.md",
+        "docs/integrations.md",
+        "docs/serving.md",
+        "docs/diagnostics.md",
+    ],
 )
 def test_python_blocks(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

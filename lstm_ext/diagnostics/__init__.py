@@ -1,1 +1,1 @@
-"""What a model runs, and how fast."""
+"""Tools that tell a user what ran, and whether it helped."""

@@ -1,99 +1,69 @@
 """Says what each recurrent layer of a model runs, and why."""
 
 import copy
-import sys
-import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import nn
 
-from lstm_ext.convert import dispatch
-from lstm_ext.engines import observer
+from lstm_ext.diagnostics.layers import Layer, class_name, is_quantized
+from lstm_ext.diagnostics.recorder import HAND_WRITTEN, Recorder, recording, uncompiled
+from lstm_ext.diagnostics.table import Row, Table
+from lstm_ext.engines.observer import Event
 from lstm_ext.modules.base import Fused
 
-_SERVED = nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNN, nn.RNNCell
 _RECURRENT_NAMES = {f"{kind}{cell}" for kind in ("LSTM", "GRU", "RNN") for cell in ("", "Cell")}
 
 
-def explain(module: nn.Module, *inputs: Any, **options: Any) -> str:
+class _Heard(Exception):
+    """Ends a call once its route is known."""
+
+
+def explain(module: Callable[..., Any], *inputs: Any, **options: Any) -> Table:
     """List each recurrent layer with what it runs in `module(*inputs, **options)`, and why.
 
-    A fused layer or cell is not run. Any other model is run once, and its buffers, its attributes
-    and the random number generators are then put back.
+    `module` is a module, one of its methods, or any other callable. A fused layer or cell is not
+    run. Anything else is run once, and the random number generators and the module's buffers and
+    attributes are then put back. The result is a string, which a notebook shows as a table.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    if isinstance(module, Fused) and type(module).forward.__module__.startswith("lstm_ext."):
-        return f"{_class_name(module)} {_foresee(module, *inputs, **options)}"
+    if not callable(module):
+        raise TypeError(f"explain takes a module or a method, got {type(module).__name__}")
     if isinstance(module, torch.jit.ScriptModule):  # whose attributes are out of reach
         module = copy.deepcopy(module)
-    layers, heard = dict(module.named_modules()), _listen(module, inputs, options)
-    lines = [
-        f"{name}: " * bool(name) + f"{_class_name(layer)} {text}"
-        for name, layer in layers.items()
-        for text in heard.get(name) or _why_unheard(layer)
-    ]
-    lines += [f"A call on weights that no layer holds, {text}" for text in heard.get(None, [])]
-    return "\n".join(lines) or f"{_class_name(module)} has no recurrent layer."
+    owner = module if isinstance(module, nn.Module) else getattr(module, "__self__", None)
+    model = owner if isinstance(owner, nn.Module) else nn.Module()
+    is_layer = isinstance(module, Fused) and type(module).forward.__module__.startswith("lstm_ext.")
+    recorder, thread = Recorder(model, detailed=True), get_ident()
 
-
-def _class_name(layer: nn.Module) -> str:
-    return getattr(layer, "original_name", type(layer).__name__)  # a ScriptModule has one
-
-
-def _foresee(layer: Fused, *inputs: Any, **options: Any) -> str:
-    thread = threading.get_ident()
-
-    def instead(event: observer.Event, run: Callable[[], Any]) -> Any:
-        return _describe(event) if threading.get_ident() == thread else run()
-
-    with observer.observing(instead):
-        return str(layer.forward(*inputs, **options))
-
-
-def _describe(event: observer.Event) -> str:
-    subject = event.call or event.weights[0]
-    first = f"in {subject.dtype} on {subject.device} runs {event.route.description}."
-    return "\n  ".join([first, *event.details()])
-
-
-def _listen(model: nn.Module, inputs: Any, options: Any) -> dict[str | None, list[str]]:
-    """The different things that were run, by the name of the layer that holds the weights."""
-    # Parametrized and pruned weights are made anew for each call, but seldom all of a layer's.
-    parameters = [(n, p) for n, m in model.named_modules() for p in m.parameters(recurse=False)]
-    heard: dict[str | None, dict[str, None]] = defaultdict(dict)
-    thread = threading.get_ident()
-
-    def hear(event: observer.Event, run: Callable[[], Any]) -> Any:
-        if threading.get_ident() == thread:
-            given = set(map(id, event.weights))
-            holders = Counter(name for name, parameter in parameters if id(parameter) in given)
-            heard[holders.most_common(1)[0][0] if holders else None][_describe(event)] = None
+    def listen(event: Event, run: Callable[[], Any]) -> Any:
+        if get_ident() == thread:
+            recorder.count(event)
+            if is_layer and event.call:
+                raise _Heard
         return run()
 
-    compiled = "torch._dynamo" in sys.modules
-    with (
-        _left_as_found(model),
-        torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
-        dispatch.watched(),
-        observer.observing(hear),
-    ):
-        model(*inputs, **options)
-    return {name: list(routes) for name, routes in heard.items()}
+    restored = nullcontext() if is_layer else _left_as_found(model)
+    with restored, uncompiled(), recording(listen), suppress(_Heard):
+        (model.forward if is_layer else module)(*inputs, **options)
+    rows = [Row(usage.cells(), usage.notes()) for usage in recorder.usages.values()]
+    heard = {usage.layer.name for usage in recorder.usages.values()}
+    for name, layer in model.named_modules():
+        if name not in heard and _is_recurrent(layer):
+            note = "was not called, or called none of the operators that lstm_ext can see."
+            rows.append(Row(Layer(name, class_name(layer)).cells(), [note]))
+    if not rows:
+        return Table([], ["Found none of torch's recurrent layers.", HAND_WRITTEN])
+    return Table(rows)
 
 
-def _why_unheard(layer: nn.Module) -> list[str]:
-    if isinstance(layer, _SERVED):
-        return ["was not called, or called no recurrent operator."]
-    if isinstance(layer, (nn.RNNBase, nn.RNNCellBase)):
-        return ["runs torch's own operator, since lstm_ext has no kernel for this cell."]
-    if _class_name(layer) in _RECURRENT_NAMES and type(layer).__module__.startswith("torch."):
-        return ["called none of the operators that lstm_ext serves."]  # quantized or scripted
-    return []
+def _is_recurrent(layer: nn.Module) -> bool:
+    if isinstance(layer, (nn.RNNBase, nn.RNNCellBase, Fused)):
+        return True
+    stands_for_one = is_quantized(layer) or isinstance(layer, torch.jit.ScriptModule)
+    return stands_for_one and class_name(layer).split()[-1] in _RECURRENT_NAMES
 
 
 @contextmanager

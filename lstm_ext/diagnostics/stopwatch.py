@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-WARM_UP_CALLS, LEAST_TURNS, TURN_SECONDS = 3, 5, 0.02
+TURN_SECONDS = 0.02
 
 
 def seconds_of(call: Callable[[], Any], device: str) -> float:
@@ -25,6 +25,8 @@ def medians(
     device: str,
     seconds_each: float,
     surroundings: Mapping[str, Callable[[], AbstractContextManager[Any]]] | None = None,
+    warm_up_calls: int = 3,
+    least_turns: int = 5,
 ) -> dict[str, float]:
     """Each call's median seconds. `surroundings` are entered for a call's turns, untimed."""
 
@@ -37,12 +39,12 @@ def medians(
                 found.append(seconds_of(calls[name], device))
         return found
 
-    for name in [*calls] * WARM_UP_CALLS:
+    for name in [*calls] * warm_up_calls:
         take_turn(name, 0)
     samples: dict[str, list[float]] = {name: [] for name in calls}
     turns, deadline = 0, time.perf_counter() + seconds_each * len(calls)
-    while turns < LEAST_TURNS or time.perf_counter() < deadline:
+    while turns < least_turns or time.perf_counter() < deadline:
         turns += 1
         for name in calls:
-            samples[name] += take_turn(name, min(TURN_SECONDS, seconds_each / LEAST_TURNS))
+            samples[name] += take_turn(name, min(TURN_SECONDS, seconds_each / least_turns))
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
