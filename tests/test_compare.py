@@ -1,5 +1,6 @@
 """compare. Nothing here depends on how fast anything runs."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -13,6 +14,8 @@ from torch import nn
 from lstm_ext import FusedLSTM, compare, disable, enable, explain, freeze, fuse
 from lstm_ext.diagnostics import replay, timer
 from tests.tools import counting_passes
+
+Output = dataclasses.make_dataclass("Output", ["logits"])
 
 
 class Model(nn.Module):
@@ -107,12 +110,14 @@ def test_bad_arguments():
         ([math.nan, math.inf], [math.nan, math.inf], 0),
         (math.nan, 1.0, math.inf),
         (torch.ones(2), torch.ones(3), math.inf),
+        (["cat", 1], ["cat", 1.25], 0.25),
+        (np.array(["cat"]), np.array(["cut"]), math.inf),
+        (Output(torch.ones(2)), Output(torch.zeros(2)), 1),
         (torch.ones(0), torch.ones(0), None),
     ],
 )
 def test_differences(first, second, expected):
-    numbers = replay.numbers_from(lambda: first), replay.numbers_from(lambda: second)
-    assert replay.largest_difference(*numbers) == expected
+    assert replay.largest_difference(replay.values_in(first), replay.values_in(second)) == expected
 
 
 def test_a_backward_pass_is_charged_with_the_calls_own_nodes_alone(monkeypatch):

@@ -1,5 +1,6 @@
 """Runs a job with torch's recurrent layers and with ours, and says what was gained."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -41,7 +42,7 @@ class Comparison:
     seconds: float
     recurrent_share: float  # of the job's time with torch's layers
     layers: list[LayerGain]
-    difference: float | None  # the largest in what the job returned, if that had any numbers
+    difference: float | None  # the largest in what the job returned, if anything
     torch_peak_bytes: int | None  # on the GPU, if the job used one
     peak_bytes: int | None
     runs: int
@@ -101,6 +102,11 @@ def compare(fn: Callable[[], Any], *, seconds: float = 3.0) -> Comparison:
     if not rows:
         above[1:] = ["None of torch's recurrent layers ran, so any gain is noise.", HAND_WRITTEN]
     below = _on_results(difference, drift, profiles[OURS][0].usages)
+    if threading.active_count() > 1 and any(_is_brief(u) for u in profiles[TORCH][0].usages):
+        below.append(
+            "Other threads exist, so torch's operators stayed hooked, which adds about 20 "
+            "microseconds to each call on torch's side. Calls as short as these look better for it."
+        )
     if torch_peak and peak:
         below.append(
             f"Peak GPU memory: {torch_peak / 2**20:,.0f} MB with torch's layers, "
@@ -126,8 +132,8 @@ def _replayed(job: Callable[[], Any], side: str, device: str) -> tuple[list[Any]
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with _using(side), replay.undone():
-        numbers = replay.numbers_from(job)
-        return numbers, torch.cuda.max_memory_allocated() if device == "cuda" else None
+        values = replay.values_in(job())
+        return values, torch.cuda.max_memory_allocated() if device == "cuda" else None
 
 
 class _Profile(NamedTuple):
@@ -165,18 +171,23 @@ def _by_layer(profiles: dict[str, list[_Profile]]) -> tuple[list[Row], list[Laye
         if gain.torch_seconds and gain.seconds:
             gains.append(gain)
             cells["torch, ms"], cells["lstm_ext, ms"] = map(milliseconds, gain[1:])
-            cells["speed-up"] = f"{gain.speedup:.2f}x"
+            if any(usage.route.fused for usage in found):  # or the ratio is noise
+                cells["speed-up"] = f"{gain.speedup:.2f}x"
         notes = [note for usage in found if not usage.route.fused for note in usage.notes()]
         theirs = [u.route for u in profiles[TORCH][0].usages if u.layer == layer]
         if not notes and any(route.engine for route in theirs):
-            notes = ["is set beside a Python loop, since torch has no such layer."]
+            notes = ["is set beside a Python loop, since torch's layers cannot make this call."]
         rows.append(Row(cells, notes))
     return rows, gains
 
 
+def _is_brief(usage: Usage) -> bool:
+    return usage.calls > 10 and usage.timer.seconds() < 500e-6 * usage.calls
+
+
 def _on_results(difference: float | None, drift: float | None, usages: list[Usage]) -> list[str]:
     if difference is None:
-        return ["The job returned no numbers to compare."]
+        return ["The job returned nothing to compare."]
     lines = [f"The largest difference in what the job returned is {difference:.2g}."]
     if drift:
         lines.append(

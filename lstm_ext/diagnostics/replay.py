@@ -1,8 +1,9 @@
 """Runs a function again from the same start, so that its results can be compared."""
 
+import dataclasses
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,25 +38,33 @@ def undone() -> Iterator[None]:
                 tensor.copy_(values)
 
 
-def numbers_from(fn: Callable[[], Any]) -> list[Tensor]:
-    """Copies of the tensors, arrays and numbers in what it returns."""
-    found = []
-    for leaf in tree_leaves(fn()):
-        if isinstance(leaf, (int, float, np.number, np.ndarray)):
-            array = np.array(leaf)
-            leaf = torch.from_numpy(array) if array.dtype.kind in "biufc" else None
+def values_in(result: Any) -> list[Tensor | str]:
+    """Its strings, and copies of its tensors, arrays and numbers."""
+    found: list[Tensor | str] = []
+    for leaf in tree_leaves(result):
         if isinstance(leaf, Tensor):
             wide = torch.complex128 if leaf.is_complex() else torch.float64
             found.append(leaf.detach().to_dense().cpu().to(wide, copy=True))
+        elif isinstance(leaf, str):
+            found.append(leaf)
+        elif isinstance(leaf, (int, float)):
+            found.append(torch.tensor(float(leaf), dtype=torch.float64, device="cpu"))
+        elif hasattr(type(leaf), "__array__"):
+            array = np.array(leaf)
+            is_numeric = array.dtype.kind in "biufc"
+            found += values_in(torch.from_numpy(array) if is_numeric else array.tolist())
+        elif dataclasses.is_dataclass(type(leaf)):
+            found += values_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
     return found
 
 
-def largest_difference(first: list[Tensor], second: list[Tensor]) -> float | None:
-    """Infinite if the shapes differ, or if only one side of a pair is NaN."""
-    if [t.shape for t in first] != [t.shape for t in second]:
+def largest_difference(first: list[Any], second: list[Any]) -> float | None:
+    """Infinite if a shape or a string differs, or if only one of two values is NaN."""
+    if [getattr(v, "shape", v) for v in first] != [getattr(v, "shape", v) for v in second]:
         return math.inf
-    gaps = [
-        (a - b).abs().nan_to_num(math.inf, math.inf).where((a != b) & ~(a.isnan() & b.isnan()), 0)
-        for a, b in zip(first, second, strict=True)
-    ]
-    return max((float(gap.max()) for gap in gaps if gap.numel()), default=None)
+    gaps = [0.0 for value in first if isinstance(value, str)]
+    for a, b in zip(first, second, strict=True):
+        if isinstance(a, Tensor) and a.numel():
+            same = (a == b) | (a.isnan() & b.isnan())
+            gaps.append(float((a - b).abs().nan_to_num(math.inf, math.inf).where(~same, 0).max()))
+    return max(gaps, default=None)
