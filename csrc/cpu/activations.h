@@ -14,17 +14,16 @@ struct Activations {
   using Value = T;
 
   static INLINE T sigmoid(T x) {
-    const PowerOfTwo e(x * Real(-kLog2E));
-    return 1 / (e.scaled(e.slope * e.rest + 1) + 1);
+    const Exponential<-1> e(x);
+    const T below = e.even - e.rest * e.slope, above = e.even + e.rest * e.slope;
+    return below / (e.scaled(above) + below);
   }
 
-  // Through expm1, which keeps the relative error small near zero.
+  // (e^2x - 1) / (e^2x + 1), with the numerator in a form that does not cancel near zero.
   static INLINE T tanh(T x) {
-    const PowerOfTwo e(each_vector([](V v) LAMBDA_INLINE { return at_most(v, kMaxExponent); },
-                                   x * Real(2 * kLog2E)),
-                       true);
-    const T power = e.scaled(T{} + 1), expm1 = (power * e.rest) * e.slope + (power - 1);
-    return expm1 / (expm1 + 2);
+    const Exponential<2> e(x);
+    const T power = e.scaled(T{} + 1), odd = e.rest * e.slope, above = e.even + odd;
+    return ((power - 1) * above + (odd + odd)) / (power * above + (e.even - odd));
   }
 
  private:
@@ -51,30 +50,30 @@ struct Activations {
     return x < limit ? limit : x;
   }
 
-  // (2^r - 1) / r for r in [-1/2, 1/2]: Taylor's series for double, and a minimax fit for float.
-  static constexpr auto slope_coefficients() {
-    if constexpr (kDouble) {
-      std::array<double, 13> taylor{1 / kLog2E};
-      for (size_t k = 1; k < taylor.size(); ++k) taylor[k] = taylor[k - 1] / kLog2E / (k + 1);
-      return taylor;
-    } else {
-      return std::array{0.693147182f,   0.240226492f,   0.0555036664f,
-                        0.00961824786f, 0.00133877667f, 0.000153983972f};
+  // The coefficients of P in Pade's approximation 2^r = P(r) / P(-r), for r in [-1/2, 1/2].
+  static constexpr int kDegree = kDouble ? 6 : 3;
+  static constexpr std::array<Real, kDegree + 1> coefficients() {
+    std::array<Real, kDegree + 1> found{};
+    double term = 1;
+    for (int k = 0; k <= kDegree; ++k) {
+      found[k] = term;
+      if (k < kDegree) term *= (kDegree - k) / (kLog2E * (k + 1) * (2 * kDegree - k));
     }
+    return found;
   }
 
-  // 2^x = 2^whole * (1 + rest * slope). It saturates and keeps NaN.
-  struct PowerOfTwo {
-    T whole, rest, slope;
+  // e^(Factor * x) = 2^whole * (even + odd) / (even - odd), where odd = rest * slope. An activation
+  // divides anyway, so the quotient costs nothing, and its chain of dependent instructions is half
+  // as long as a polynomial's. It saturates and keeps NaN.
+  template <int Factor>
+  struct Exponential {
+    T rest, even, slope;
 
-    // `capped` says that x is already at most kMaxExponent.
-    INLINE explicit PowerOfTwo(T x, bool capped = false) {
-      split(x, capped);
-      constexpr auto kCoefficients = slope_coefficients();
-      slope = T{} + kCoefficients.back();
-      UNROLL for (int k = kCoefficients.size() - 2; k >= 0; --k) {
-        slope = slope * rest + kCoefficients[k];
-      }
+    INLINE explicit Exponential(T x) {
+      split(x);
+      const T square = rest * rest;
+      even = terms<0>(square);
+      slope = terms<1>(square);
     }
 
     // factor * 2^whole
@@ -83,39 +82,52 @@ struct Activations {
       if constexpr (!kDouble) {
         return each_vector([](V f, V w)
                                LAMBDA_INLINE { return (V)_mm512_maskz_scalef_ps(-1, f, w); },
-                           factor, whole);
+                           factor, whole_);
       }
 #endif
       return factor *
-             each_vector([](V w) LAMBDA_INLINE { return (V)((Bits)(w + kRounder) << kMantissa); },
-                         whole);
+             each_vector([](V w) LAMBDA_INLINE { return (V)((Bits)w << kMantissa); }, whole_);
     }
 
    private:
     static constexpr int kMantissa = std::numeric_limits<Real>::digits - 1;
     // Adding this rounds to an integer and leaves the biased exponent in the low bits.
     static constexpr Real kRounder = Real(3ull << (kMantissa - 1)) + kMaxExponent + 2;
+    static constexpr Real kScale = Factor * kLog2E,
+                          kLimit = kMaxExponent / (kScale < 0 ? -kScale : kScale);
 
-    INLINE void split(T x, bool capped) {
+    // Every other term of P from the one of degree K on, over rest^K.
+    template <int K>
+    static INLINE T terms(T square) {
+      constexpr auto kCoefficients = coefficients();
+      if constexpr (K + 4 > kDegree) {
+        return square * kCoefficients[K + 2] + kCoefficients[K];
+      } else {
+        return square * terms<K + 2>(square) + kCoefficients[K];
+      }
+    }
+
+    INLINE void split(T x) {
 #ifdef __AVX512F__
       if constexpr (!kDouble) {
+        // vscalefps saturates by itself, but tanh must not divide infinity by infinity.
+        x = each_vector([](V v) LAMBDA_INLINE { return Factor > 0 ? at_most(v, kMaxExponent) : v; },
+                        x * kScale);
         rest = each_vector(
             [](V v) LAMBDA_INLINE {
               return (V)_mm512_maskz_reduce_ps(-1, v, _MM_FROUND_TO_NEAREST_INT);
             },
             x);
-        whole = x - rest;
+        whole_ = x - rest;
         return;
       }
 #endif
-      x = each_vector(
-          [capped](V v) LAMBDA_INLINE {
-            return at_least(capped ? v : at_most(v, kMaxExponent), -kMaxExponent);
-          },
-          x);
-      whole = x + kRounder - kRounder;
-      rest = x - whole;
+      x = each_vector([](V v) LAMBDA_INLINE { return at_least(at_most(v, kLimit), -kLimit); }, x);
+      whole_ = x * kScale + kRounder;
+      rest = x * kScale - (whole_ - kRounder);
     }
+
+    T whole_;  // plus kRounder, except with AVX-512's instructions
   };
 };
 

@@ -198,61 +198,56 @@ class BackwardWorker {
 
   template <CellKind Kind>
   void differentiate_cells(i64 first, i64 begin, i64 end, int slice) const {
-    using Values = Bundle<Real>;
-    // Copies, which the compiler need not load again after each store.
-    const bool saved = bool(d_.gates), projected = layer_.projected();
-    const Rows<Real> dh_rows = projected ? d_unprojected_ : dh_, dc_rows = dc_;
-    const Rows<Real> recurrent_dz = dz_.from(first), input_dz = this->input_dz().from(first);
-    const Array gates = saved ? d_.gates : recomputed_.array(first), cells = d_.cells;
-    const Array dy = projected ? Array{} : d_.dy;
     const i64 hidden = layer_.hidden;
-    const i64 gate_stride = saved ? layer_.gate_stride() : recomputed_.stride * kLanes<Real>;
-    const Token* const tokens = &partition.tokens[first];
     const Dtype dtype = layer_.dtype;
+    const bool projected = layer_.projected();
     const auto totals = gradients.cell_sums(slice);
-    for_each_bundle<Real>(begin, end, 0, vectors_, [&](const Places<Real>& at) LAMBDA_INLINE {
-      Values z[kGates], c_prev, dh, dc, dz[kGates], sums[kSums] = {};
-      LOOP for (int i = 0; i < at.kSize; ++i) {
-        const i64 slot = at.slot[i], token = tokens[slot].index, unit = at.v[i] * kLanes<Real>,
-                  count = hidden - unit;
-        dc[i] = dc_rows[slot][at.v[i]];
-        with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
-          UNROLL for (int gate = 0; gate < kGates; ++gate) {
-            z[gate][i] = access.load(
-                gates, (saved ? token : slot) * gate_stride + gate * hidden + unit, count);
-          }
-          c_prev[i] = access.load(cells, token * hidden + unit, count);
-          const V carried = dh_rows[slot][at.v[i]];
-          dh[i] = dy ? carried +
-                           access.load(
-                               dy, partition.element(layer_.dy_strides, first + slot) + unit, count)
-                     : carried;
-        });
-      }
-      const auto cell = weights_.gates.template cell<Bundled<Real>, Kind>(at);
-      const auto jacobian = cell.linearize(z, c_prev);
-      cell.backward(jacobian, dh, dc, dz, sums);
-      const Values h = jacobian.h;
-      UNROLL for (int i = 0; i < at.kSize; ++i) {
-        if (i >= at.count) break;
-        const i64 slot = at.slot[i], v = at.v[i], unit = v * kLanes<Real>;
-        dc_rows[slot][v] = dc[i];
-        if (V* const to = rebuilt_h(first + slot)) to[v] = h[i];
-        UNROLL for (int sum = 0; sum < kSums; ++sum) {
-          if (sum < kGates || cell.has_peephole) totals[v][sum] += sums[sum][i];
-        }
-        with_access<Real>(kDtypeOf<Real>, hidden - unit, [&](auto access) LAMBDA_INLINE {
-          UNROLL for (int gate = 0; gate < kGates; ++gate) {
-            const auto write = [&](Rows<Real> to, int block) LAMBDA_INLINE {
-              if (block >= 0)
-                access.store(to.array(slot), block * hidden + unit, hidden - unit, dz[gate][i]);
-            };
-            write(recurrent_dz, recurrent_block(Kind, gate));
-            if (!sums_gemms(Kind)) write(input_dz, input_block(Kind, gate));
-          }
-        });
-      }
-    });
+    for (i64 slot = begin; slot < end; ++slot) {
+      const i64 index = first + slot, token = partition.token(index);
+      const Array gates = saved_gates(index), cells = d_.cells + token * hidden;
+      const Array dy = projected ? Array{} : d_.dy + partition.element(layer_.dy_strides, index);
+      const V* const carried_dh = projected ? d_unprojected_[slot] : dh_[slot];
+      V *const carried_dc = dc_[slot], *const h = rebuilt_h(index);
+      const Array recurrent_dz = dz_.array(index), input_dz = this->input_dz().array(index);
+      weights_.gates.template for_each_cell<Kind>(
+          0, vectors_, [&](const auto& cell, i64 v, i64 count) LAMBDA_INLINE {
+            using Values = typename std::decay_t<decltype(cell)>::Value;
+            const i64 unit = v * kLanes<Real>;
+            Values z[kGates], c_prev, dh = Values::at(carried_dh + v), dz[kGates], sums[kSums] = {};
+            with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
+              const auto read = [&](Array from, i64 at) LAMBDA_INLINE {
+                return access.template load_bundle<Values>(from, at + unit, count);
+              };
+              UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] = read(gates, gate * hidden);
+              c_prev = read(cells, 0);
+              if (dy) dh += read(dy, 0);
+            });
+            const auto jacobian = cell.linearize(z, c_prev);
+            Values dc = Values::at(carried_dc + v);
+            cell.backward(jacobian, dh, dc, dz, sums);
+            dc.put(carried_dc + v);
+            UNROLL for (int i = 0; i < Values::kSize; ++i) {
+              UNROLL for (int sum = 0; sum < kSums; ++sum) {
+                if (sum < kGates || cell.has_peephole) totals[v + i][sum] += sums[sum][i];
+              }
+            }
+            with_access<Real>(kDtypeOf<Real>, count, [&](auto access) LAMBDA_INLINE {
+              UNROLL for (int gate = 0; gate < kGates; ++gate) {
+                const auto write = [&](Array to, int block) LAMBDA_INLINE {
+                  if (block >= 0) access.store(to, block * hidden + unit, count, dz[gate]);
+                };
+                write(recurrent_dz, recurrent_block(Kind, gate));
+                if (!sums_gemms(Kind)) write(input_dz, input_block(Kind, gate));
+              }
+            });
+            if (h) jacobian.h.put(h + v);
+          });
+    }
+  }
+
+  INLINE Array saved_gates(i64 index) const {
+    return d_.gates ? d_.gates + partition.token(index) * layer_.gate_stride()
+                    : recomputed_.array(index);
   }
 
   // A normalised row's gates are all read at once, too briefly for the hardware prefetcher.
@@ -266,8 +261,7 @@ class BackwardWorker {
 
   void differentiate_normalized(i64 index, i64 slot, int slice) const {
     const i64 token = partition.token(index), hidden = layer_.hidden;
-    const Array saved =
-        d_.gates ? d_.gates + token * layer_.gate_stride() : recomputed_.array(index);
+    const Array saved = saved_gates(index);
     const Array dy = d_.dy + partition.element(layer_.dy_strides, index);
     V *const input = normalizing_[slice], *const recurrent = input + kGates * vectors_;
     prefetch_gates(index + 1);

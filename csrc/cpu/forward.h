@@ -131,42 +131,43 @@ class ForwardWorker {
   // memory overlaps the arithmetic.
   template <CellKind Kind>
   void update_cells(i64 t, i64 first, i64 rows, i64 begin, i64 end) const {
-    using Values = Bundle<Real>;
-    // Copies, which the compiler need not load again after each store.
-    const Rows<Real> input = input_gates_.from(first), recurrent = recurrent_gates_;
-    const Rows<Real> h = cell_output(t), c = c_;
-    const Token* const tokens = &partition.tokens[first];
-    const Array y = layer_.projected() ? Array{} : d_.y;
-    const Array gates = d_.gates, cells = d_.cells, c_steps = d_.c_steps;
-    const i64 hidden = layer_.hidden, gate_stride = layer_.gate_stride(),
-              stride = layer_.directions * hidden;
+    const i64 hidden = layer_.hidden;
     const Dtype dtype = layer_.dtype;
-    for_each_bundle<Real>(0, rows, begin, end, [&](const Places<Real>& at) LAMBDA_INLINE {
-      Values z[kGates];
-      UNROLL for (int gate = 0; gate < kGates; ++gate) {
-        z[gate] = Values::of([&](int i) LAMBDA_INLINE {
-          return gate_value(Kind, gate, at.v[i], input[at.slot[i]], recurrent[at.slot[i]]);
-        });
-      }
-      const Values c_prev = Values::of([&](int i) LAMBDA_INLINE { return c[at.slot[i]][at.v[i]]; });
-      const auto step = weights_.gates.template cell<Bundled<Real>, Kind>(at).forward(z, c_prev);
-      const Values new_c = step.c, new_h = step.h;
-      LOOP for (int i = 0; i < at.count; ++i) {
-        const i64 token = tokens[at.slot[i]].index, unit = at.v[i] * kLanes<Real>,
-                  count = hidden - unit;
-        c[at.slot[i]][at.v[i]] = new_c[i];
-        h[at.slot[i]][at.v[i]] = new_h[i];
-        with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
-          if (y) access.store(y, token * stride + unit, count, new_h[i]);
-          if (c_steps) access.store(c_steps, token * stride + unit, count, new_c[i]);
-          if (cells) access.store(cells, token * hidden + unit, count, c_prev[i]);
-          if (!gates) return;
-          UNROLL for (int gate = 0; gate < kGates; ++gate) {
-            access.store(gates, token * gate_stride + gate * hidden + unit, count, z[gate][i]);
-          }
-        });
-      }
-    });
+    for (i64 slot = 0; slot < rows; ++slot) {
+      const V *const input = input_gates_[first + slot], *const recurrent = recurrent_gates_[slot];
+      V *const h = cell_output(t)[slot], *const c = c_[slot];
+      const i64 token = partition.token(first + slot),
+                output_at = token * layer_.directions * hidden;
+      const Array y = layer_.projected() ? Array{} : d_.y, c_steps = d_.c_steps;
+      const Array gates = d_.gates, cells = d_.cells;
+      const i64 gates_at = token * layer_.gate_stride();
+      weights_.gates.template for_each_cell<Kind>(
+          begin, end, [&](const auto& cell, i64 v, i64 count) LAMBDA_INLINE {
+            using Values = typename std::decay_t<decltype(cell)>::Value;
+            const i64 unit = v * kLanes<Real>;
+            Values z[kGates];
+            UNROLL for (int gate = 0; gate < kGates; ++gate) {
+              z[gate] = Values::of([&](int i) LAMBDA_INLINE {
+                return gate_value(Kind, gate, v + i, input, recurrent);
+              });
+            }
+            const Values c_prev = Values::at(c + v);
+            with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
+              if (cells) access.store(cells, token * hidden + unit, count, c_prev);
+              if (!gates) return;
+              UNROLL for (int gate = 0; gate < kGates; ++gate) {
+                access.store(gates, gates_at + gate * hidden + unit, count, z[gate]);
+              }
+            });
+            const auto step = cell.forward(z, c_prev);
+            step.c.put(c + v);
+            step.h.put(h + v);
+            with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
+              if (y) access.store(y, output_at + unit, count, step.h);
+              if (c_steps) access.store(c_steps, output_at + unit, count, step.c);
+            });
+          });
+    }
   }
 
   void update_normalized(i64 t, i64 first, i64 rows) {

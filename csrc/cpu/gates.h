@@ -41,25 +41,25 @@ class GateWeights {
         kind(layer.kind),
         has_peephole_(bool(w.peephole)),
         has_forget_gate_(layer.forget_gate),
-        memory_(vectors * (sizeof(Units) + (w.ln_ih ? sizeof(Gains<Real>) : 0)), layer.store),
-        units_(static_cast<Units*>(memory_.data())) {
+        memory_(vectors * (kSums * sizeof(V) + (w.ln_ih ? sizeof(Gains<Real>) : 0)), layer.store),
+        parameters_{static_cast<V*>(memory_.data()), vectors} {
     const int blocks = weight_blocks(kind);
     if (with_gemms) {
       input = {usage_of(layer), w.ih, blocks * hidden, layer.input, Form::kGates, blocks};
       recurrent = {usage_of(layer), w.hh, blocks * hidden, layer.output, Form::kGates, blocks};
     }
-    if (w.ln_ih) gains = reinterpret_cast<Gains<Real>*>(units_ + vectors);
+    if (w.ln_ih) gains = reinterpret_cast<Gains<Real>*>(parameters_[kSums]);
     for (i64 v = 0; v < vectors; ++v) {
       const i64 unit = v * kLanes<Real>;
       const auto part = [&](Array from, int block) {
         return from && block >= 0 ? load<Real>(from, block * hidden + unit, hidden - unit) : V{};
       };
       for (int gate = 0; gate < kGates; ++gate) {
-        units_[v].bias[gate] =
+        parameters_[gate][v] =
             part(w.bias_ih, input_block(kind, gate)) + part(w.bias_hh, recurrent_block(kind, gate));
       }
       for (int gate = 0; gate < kPeepholes; ++gate)
-        units_[v].peephole[gate] = part(w.peephole, gate);
+        parameters_[kGates + gate][v] = part(w.peephole, gate);
       if (!gains) continue;
       for (int gate = 0; gate < kGates; ++gate) {
         gains[v].input[gate] = part(w.ln_ih, gate);
@@ -73,21 +73,40 @@ class GateWeights {
   // The columns of either GEMM's result.
   i64 gemm_columns() const { return weight_blocks(kind) * vectors * kLanes<Real>; }
 
-  // gather(f) must give the Value that holds f(v) for each vector v of units that the cell serves.
-  template <class Math, CellKind Kind, class Gather>
-  INLINE Cell<Math> cell(const Gather& gather) const {
+  // The cell for the vectors of units from v on. With `Plain`, it has no option to test for.
+  template <class Math, CellKind Kind, bool Plain>
+  INLINE Cell<Math> cell(i64 v) const {
     Cell<Math> made{};
     made.kind = Kind;
-    made.has_peephole = has_cell_state(Kind) && has_peephole_;
-    made.has_forget_gate = !has_cell_state(Kind) || has_forget_gate_;
-    UNROLL for (int gate = 0; gate < kGates; ++gate) {
-      made.bias[gate] = gather([&](i64 v) LAMBDA_INLINE { return units_[v].bias[gate]; });
-    }
+    made.has_peephole = !Plain && has_cell_state(Kind) && has_peephole_;
+    made.has_forget_gate = Plain || !has_cell_state(Kind) || has_forget_gate_;
+    const auto read = [&](auto& to, int row) LAMBDA_INLINE {
+      if constexpr (std::is_same_v<Math, Simd<Real>>) {
+        to = parameters_[row][v];
+      } else {
+        to = Math::Value::at(parameters_[row] + v);
+      }
+    };
+    UNROLL for (int gate = 0; gate < kGates; ++gate) read(made.bias[gate], gate);
     UNROLL for (int gate = 0; gate < kPeepholes; ++gate) {
-      if (!made.has_peephole) break;
-      made.peephole[gate] = gather([&](i64 v) LAMBDA_INLINE { return units_[v].peephole[gate]; });
+      if (made.has_peephole) read(made.peephole[gate], kGates + gate);
     }
     return made;
+  }
+
+  // Calls visit(cell, v, units left) over vectors [begin, end) of a row's units. Whole bundles of a
+  // cell with no options take a quicker path. `begin` must be a multiple of a bundle, so that a
+  // unit takes the same path, and gets the same bits, however a row is split.
+  template <CellKind Kind, class Visit>
+  INLINE void for_each_cell(i64 begin, i64 end, const Visit& visit) const {
+    constexpr int kSize = Bundle<Real>::kSize;
+    const i64 whole = has_peephole_ || !has_forget_gate_ ? 0 : min(end, hidden / kLanes<Real>);
+    i64 v = begin;
+    for (; v + kSize <= whole; v += kSize) {
+      visit(cell<Bundled<Real>, Kind, true>(v), v, kSize * kLanes<Real>);
+    }
+    for (; v < end; ++v)
+      visit(cell<Bundled<Real, 1>, Kind, false>(v), v, hidden - v * kLanes<Real>);
   }
 
   // Writes a token's rows of W_ih x and W_hh h in the form of Direction::gates.
@@ -114,43 +133,9 @@ class GateWeights {
   PackedWeights<Real> input, recurrent;
 
  private:
-  struct Units {
-    V bias[kGates], peephole[kPeepholes];
-  };
-
   const bool has_peephole_, has_forget_gate_;
   Scratch memory_;
-  Units* const units_;
+  const Rows<Real> parameters_;  // each gate's bias, and then the peepholes
 };
-
-// Where the vectors of a bundle lie in a step: their rows, and their vectors of units.
-template <class Real>
-struct Places {
-  static constexpr int kSize = Bundle<Real>::kSize;
-  i64 slot[kSize], v[kSize];
-  int count;  // those after this many repeat the last one
-
-  // The bundle of read(v).
-  template <class Read>
-  INLINE Bundle<Real> operator()(const Read& read) const {
-    return Bundle<Real>::of([&](int i) LAMBDA_INLINE { return read(v[i]); });
-  }
-};
-
-// Calls visit(places) over rows [first_slot, end_slot) and vectors [begin, end) of the units.
-// Bundles run on from one row into the next, so that a narrow layer fills them too.
-template <class Real, class Visit>
-INLINE void for_each_bundle(i64 first_slot, i64 end_slot, i64 begin, i64 end, const Visit& visit) {
-  Places<Real> places;
-  i64 slot = first_slot, v = begin;
-  for (i64 left = (end_slot - first_slot) * (end - begin); left > 0; left -= places.kSize) {
-    UNROLL for (int i = 0; i < places.kSize; ++i) {
-      places.slot[i] = slot, places.v[i] = v;
-      if (i + 1 < left && ++v == end) v = begin, ++slot;
-    }
-    places.count = min(left, places.kSize);
-    visit(places);
-  }
-}
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -45,12 +45,13 @@ class Gemm {
   void multiply_gates(Rows<Real> a, i64 rows, const PackedWeights<Real>& weights, Rows<Real> out,
                       bool descending, const Done& done) {
     const Job job = prepare(a, rows, weights, out, descending, false);
-    const int gates = weights.gates();
-    threads_.parallel_for(weights.panels().vectors / gates, cost(rows, weights),
-                          [&](i64 begin, i64 end) {
-                            multiply_block(job, 0, rows, begin * gates, end * gates);
-                            done(begin, end);
-                          });
+    const i64 gates = weights.gates(), units = weights.panels().vectors / gates;
+    constexpr int kBundle = Bundle<Real>::kSize;
+    threads_.parallel_for(ceil_div(units, kBundle), cost(rows, weights), [&](i64 first, i64 last) {
+      const i64 begin = first * kBundle, end = min(last * kBundle, units);
+      multiply_block(job, 0, rows, begin * gates, end * gates);
+      done(begin, end);
+    });
   }
 
  private:

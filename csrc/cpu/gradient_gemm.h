@@ -7,7 +7,7 @@
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
-// Both operands are packed first, since along K each jumps a whole row of its matrix.
+// The operands are packed first, since along K each jumps a whole row of its matrix.
 template <class Real>
 class GradientGemm {
  public:
@@ -28,31 +28,18 @@ class GradientGemm {
     threads_.parallel_for(k, 4 * tokens * vectors, [&](i64 begin, i64 end) {
       pack_panels(b, x, columns, tokens, begin, end);
     });
-    // A band is as many panels as stay in the L2 cache while all the tiles of dz pass over them.
-    const i64 bands = ceil_div(
-        b.count(), max(1, system::cpu().l2_bytes * 3 / 8 / (b.panel_stride * kVectorBytes)));
     threads_.parallel_slices(
         ceil_div(rows, kTileRows), rows * vectors * (k + 1), [&](int slice, i64 begin, i64 end) {
-          Real* const tiles = tiles_.scalars(slice);
+          const Job job{dz, b, tokens, out, columns, accumulate, tiles_.scalars(slice)};
+          // A band is as many panels as stay in the L2 cache while all the tiles of dz pass over
+          // them.
+          const i64 bands = ceil_div(
+              b.count(), max(1, system::cpu().l2_bytes / 2 / (b.panel_stride * kVectorBytes)));
           for (i64 band = 0; band < bands; ++band) {
-            const i64 first_panel = b.count() * band / bands, first = first_panel * kPanelColumns;
-            const i64 width = min(columns, b.count() * (band + 1) / bands * kPanelColumns) - first;
-            TileRun<Real> run{};
-            run.a_row_stride = 1, run.a_k_stride = kTileRows;
-            run.b_k_stride = b.k_stride, run.b_step = b.panel_stride;
-            run.c_row_stride = columns, run.c_step = kPanelColumns;
-            run.k = k, run.accumulate = accumulate;
-            run.b = b.data + first_panel * b.panel_stride;
-            for (i64 group = begin; group < end; group += kGroupTiles) {
-              const i64 top = group * kTileRows,
-                        bottom = min(min(group + kGroupTiles, end) * kTileRows, rows);
-              pack_tiles(tiles, dz, top, bottom - top, tokens);
-              for (i64 row = top; row < bottom; row += kTileRows) {
-                run.a = tiles + (row - top) / kTileRows * tile_stride(k);
-                run.c = out + row * columns + first;
-                run.prefetch = reinterpret_cast<const char*>(run.a);
-                multiply_rows(run, min(bottom - row, kTileRows), width);
-              }
+            for (i64 tile = begin; tile < end; tile += kGroupTiles) {
+              multiply_group(job, tile * kTileRows,
+                             min(min(tile + kGroupTiles, end) * kTileRows, rows),
+                             b.count() * band / bands, b.count() * (band + 1) / bands);
             }
           }
         });
@@ -62,6 +49,37 @@ class GradientGemm {
   using V = Vector<Real>;
   static constexpr i64 kPanelColumns = kPanelVectors * kLanes<Real>;
   static constexpr i64 kGroupTiles = 8;  // packed together, so as to use whole cache lines of dz
+
+  struct Job {
+    Rows<Real> dz;
+    Panels<Real> x;
+    i64 tokens;
+    Real* out;
+    i64 columns;
+    bool accumulate;
+    Real* tiles;
+  };
+
+  // Rows [top, bottom) and panels [begin, end) of the result.
+  void multiply_group(const Job& job, i64 top, i64 bottom, i64 begin, i64 end) const {
+    // Packing dz pays only if each tile is then used for several panels.
+    const bool packs = pairs_ || end - begin > 4;
+    if (packs) pack_tiles(job.tiles, job.dz, top, bottom - top, job.tokens);
+    TileRun<Real> run{};
+    run.a_row_stride = 1, run.a_k_stride = packs ? kTileRows : job.dz.stride * kLanes<Real>;
+    run.b = job.x.data + begin * job.x.panel_stride;
+    run.b_k_stride = job.x.k_stride, run.b_step = job.x.panel_stride;
+    run.c_row_stride = job.columns, run.c_step = kPanelColumns;
+    run.k = job.x.k, run.accumulate = job.accumulate;
+    const i64 first = begin * kPanelColumns, width = min(job.columns, end * kPanelColumns) - first;
+    for (i64 row = top; row < bottom; row += kTileRows) {
+      run.a = packs ? job.tiles + (row - top) / kTileRows * tile_stride(run.k)
+                    : job.dz.scalars(0) + row;
+      run.c = job.out + row * job.columns + first;
+      run.prefetch = reinterpret_cast<const char*>(run.a);  // nothing is worth fetching
+      multiply_rows(run, min(bottom - row, kTileRows), width);
+    }
+  }
 
   // The padding keeps the tiles of a group out of each other's cache sets.
   static i64 tile_stride(i64 k) { return k * kTileRows + kCacheLine / sizeof(Real); }

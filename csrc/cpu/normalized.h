@@ -129,8 +129,7 @@ class NormalizedRow {
   };
 
   INLINE Cell<Math> cell_at(i64 v) const {
-    return weights_.template cell<Math, CellKind::kLstm>([v](const auto& read)
-                                                             LAMBDA_INLINE { return read(v); });
+    return weights_.template cell<Math, CellKind::kLstm, false>(v);
   }
 
   // Zeroes the lanes past the last unit.

@@ -11,7 +11,7 @@ namespace lstm::cpu::INSTRUCTION_SET {
 
 struct Schedule {
   int partitions_per_direction, group_threads, threads;
-  i64 chunk_tokens = 256;
+  i64 chunk_tokens;  // a chunk's input GEMM and weight gradients are each one GEMM
   Processor processor;
 
   Schedule(const Layer& layer, Processor processor, bool private_gradients) : processor(processor) {
@@ -22,6 +22,8 @@ struct Schedule {
     const i64 weights = rows * (layer.input + layer.output);
     const auto bytes = [&](i64 elements) { return elements * size_of(wide(layer.dtype)); };
     const i64 cost = (s.tokens + 1) * layer.directions * weights / kLanes<float>;
+    // Each chunk makes a pass over the weights, but a short one keeps its own rows in cache.
+    chunk_tokens = bytes(weights) > 4 * system::cpu().l2_bytes ? 256 : 128;
     // A second core also doubles the cache, which pays in the smallest call.
     const bool fills_cache = 4 * bytes(weights) > 3 * system::cpu().l2_bytes;
     threads = min(processor.threads, max(1 + fills_cache, cost / kMinThreadCost));

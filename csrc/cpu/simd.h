@@ -113,8 +113,8 @@ struct Simd {
 };
 
 // The Math of a Cell that computes a bundle at a time.
-template <class Real>
-using Bundled = Activations<Real, Bundle<Real>>;
+template <class Real, int Size = Bundle<Real>::kSize>
+using Bundled = Activations<Real, Bundle<Real, Size>>;
 
 // Vanishing gradients reach the subnormals, where many processors run a hundred times slower.
 class FlushSubnormals {

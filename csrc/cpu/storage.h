@@ -84,6 +84,16 @@ struct Access {
   static INLINE void store(Array to, i64 index, i64 count, Vector<Real> value) {
     INSTRUCTION_SET::store<Real>(checked(to), index, Plain ? kLanes<Real> : count, value);
   }
+  // A bundle is either whole or a single vector, so its vectors all take the same `count`.
+  template <class Values>
+  static INLINE Values load_bundle(Array from, i64 index, i64 count) {
+    return Values::of([&](int i)
+                          LAMBDA_INLINE { return load(from, index + i * kLanes<Real>, count); });
+  }
+  template <int Size>
+  static INLINE void store(Array to, i64 index, i64 count, const Bundle<Real, Size>& values) {
+    UNROLL for (int i = 0; i < Size; ++i) store(to, index + i * kLanes<Real>, count, values[i]);
+  }
 
  private:
   static INLINE Array checked(Array array) {

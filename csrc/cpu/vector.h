@@ -13,7 +13,6 @@
 #include "portable.h"
 
 #define LAMBDA_INLINE __attribute__((always_inline))
-#define LOOP _Pragma("GCC unroll 1")
 
 namespace lstm::cpu::INSTRUCTION_SET {
 
@@ -93,9 +92,10 @@ INLINE void store_bytes(void* to, V value, i64 bytes) {
 
 // Several vectors that take each operation together. An activation is a long chain of dependent
 // instructions, and the processor overlaps only those chains whose instructions are interleaved.
-template <class Real>
+// More than two make a whole cell spill more than they gain.
+template <class Real, int Size = 2>
 struct Bundle {
-  static constexpr int kSize = sizeof(Real) == 4 ? 4 : 2;
+  static constexpr int kSize = Size;
   Vector<Real> vectors[kSize];
 
   // Calls make(i) for each vector.
@@ -104,6 +104,13 @@ struct Bundle {
     Bundle result;
     UNROLL for (int i = 0; i < kSize; ++i) result[i] = make(i);
     return result;
+  }
+
+  static INLINE Bundle at(const Vector<Real>* from) {
+    return of([&](int i) LAMBDA_INLINE { return from[i]; });
+  }
+  INLINE void put(Vector<Real>* to) const {
+    UNROLL for (int i = 0; i < kSize; ++i) to[i] = vectors[i];
   }
 
   INLINE Vector<Real>& operator[](int i) { return vectors[i]; }
@@ -132,9 +139,10 @@ template <class Function, class V, class... Others>
 INLINE V each_vector(const Function& function, V x, Others... others) {
   return function(x, others...);
 }
-template <class Function, class Real, class... Others>
-INLINE Bundle<Real> each_vector(const Function& function, Bundle<Real> x, Others... others) {
-  return Bundle<Real>::of([&](int i) LAMBDA_INLINE { return function(x[i], others[i]...); });
+template <class Function, class Real, int Size, class... Others>
+INLINE Bundle<Real, Size> each_vector(const Function& function, Bundle<Real, Size> x,
+                                      Others... others) {
+  return Bundle<Real, Size>::of([&](int i) LAMBDA_INLINE { return function(x[i], others[i]...); });
 }
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -6,7 +6,11 @@ import sys
 import pytest
 import torch
 
-from lstm_ext import FusedLSTM, FusedLSTMCell
+from lstm_ext import FusedLSTM, FusedLSTMCell, freeze
+from lstm_ext.backends import cpu
+from lstm_ext.core.call import Call
+from lstm_ext.core.cells import GRU
+from lstm_ext.core.config import Config
 from tests import accuracy
 from tests.cases import Case, Sample
 
@@ -18,6 +22,7 @@ def set_threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])
 @pytest.mark.parametrize(
     "case",
@@ -122,3 +127,51 @@ except MemoryError:
 def test_running_out_of_memory_raises_and_the_next_call_works():
     result = subprocess.run([sys.executable, "-c", OUT_OF_MEMORY], capture_output=True, text=True)
     assert result.stdout == "True\n", result.stderr
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+@pytest.mark.parametrize("infinity", [torch.inf, -torch.inf])
+@torch.no_grad()
+def test_an_infinite_input_saturates_int8_gates(instruction_set, kind, infinity):
+    layer, x = kind(21, 19), torch.randn(3, 4, 21)
+    layer.weight_ih_l0[:, 5] = torch.randn(len(layer.weight_ih_l0)).sign() / 8
+    x[1, 2, 5] = infinity
+    torch.testing.assert_close(freeze(layer, int8=True)(x), layer(x), atol=0.02, rtol=0)
+
+
+@pytest.fixture
+def set_rnn_precision():
+    def set_to(precision):
+        torch.backends.mkldnn.rnn.fp32_precision = precision
+
+    yield set_to
+    set_to("none")
+
+
+LARGE = {"input_size": 256, "hidden_size": 256}
+
+
+@pytest.mark.parametrize(
+    ("has_amx", "dtype", "precision", "batch", "options", "expected"),
+    [
+        (True, torch.bfloat16, "none", 32, LARGE, True),
+        (False, torch.bfloat16, "none", 32, LARGE, False),
+        (True, torch.bfloat16, "none", 1, LARGE, False),
+        (True, torch.bfloat16, "none", 32, {"input_size": 16, "hidden_size": 16}, False),
+        (True, torch.bfloat16, "none", 32, LARGE | {"kind": GRU}, False),
+        (True, torch.bfloat16, "none", 256, LARGE | {"kind": GRU}, True),
+        (True, torch.float32, "none", 32, LARGE, False),
+        (True, torch.float32, "bf16", 32, LARGE, True),
+        (False, torch.float32, "bf16", 32, LARGE, False),
+        (True, torch.float64, "bf16", 32, LARGE, False),
+    ],
+)
+def test_what_is_left_to_amx(
+    monkeypatch, set_rnn_precision, has_amx, dtype, precision, batch, options, expected
+):
+    monkeypatch.setattr(cpu, "has_amx", has_amx)
+    set_rnn_precision(precision)
+    call = Call(Config(**options), dtype, torch.device("cpu"), 10, batch, 10 * batch)
+    assert cpu.yields_to_torch(call) == expected
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert not cpu.yields_to_torch(call)
