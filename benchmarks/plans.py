@@ -4,6 +4,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import get_args
@@ -41,6 +42,11 @@ def kernel_microseconds(call: Callable[[], object]) -> float:
     return float(sum(event.device_time for event in ours)) / RUNS
 
 
+def _only(plan: Plan, problem: Problem, batch: int, gpu: Gpu) -> Plan:
+    """The trial of a backward kernel also asks for a forward one."""
+    return plan if problem == plan.problem else planner.choose(problem, batch, gpu)
+
+
 def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Iterator[Timing]:
     dtype, device = getattr(torch, problem.dtype), backend.open_device(0)
     layer = FusedLSTM(problem.hidden, problem.hidden, device=device_name, dtype=dtype)
@@ -54,7 +60,7 @@ def time_case(problem: Problem, batch: int, steps: int, device_name: str) -> Ite
 
     gpu = device.gpu(problem.dtype)
     for plan in device.load_all(rivals(problem, batch, gpu), gpu):
-        with device.choosing(lambda *_, plan=plan: plan):
+        with device.choosing(partial(_only, plan)):
             call()
             microseconds = kernel_microseconds(call)
         assert isinstance(plan, PersistentPlan)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -9,12 +10,21 @@
 #include <utility>
 #include <vector>
 
+#include "layer.h"
+
 namespace lstm {
 
 class WeightStore {
  public:
-  // The address of the weights that an entry comes from, and a tag for the form that it has.
-  using Key = std::pair<const void*, const void*>;
+  // A tag for an entry's form, and the address of every weight that it is made from. One address is
+  // not enough, since any weight may be tied to that of another layer or direction.
+  using Key = std::array<const void*, 1 + sizeof(Weights) / sizeof(Array)>;
+
+  static Key key_of(const void* form, const Weights& w) {
+    return {form,           w.ih.data,   w.hh.data,       w.bias_ih.data,
+            w.bias_hh.data, w.hr.data,   w.peephole.data, w.ln_ih.data,
+            w.ln_hh.data,   w.ln_c.data, w.ln_c_bias.data};
+  }
 
   explicit WeightStore(std::vector<uintptr_t> int8_addresses) : int8_(std::move(int8_addresses)) {}
 

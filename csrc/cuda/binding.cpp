@@ -37,12 +37,20 @@ void bind(py::module_& module) {
   const auto attribute = [](CUdevice_attribute which) {
     return [which](const Device& device) { return device.attribute(which); };
   };
+  py::register_exception<LaunchRefused>(module, "LaunchRefused", PyExc_RuntimeError);
   py::class_<Device>(module, "CudaDevice")
       .def(py::init<const std::string&, int>())
       .def("major", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR))
       .def("minor", attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR))
       .def("enter",
            [](const Device& device, uintptr_t stream) { return device.enter(stream_at(stream)); })
+      .def("identity", &Device::identity)
+      .def("is_capturing", [](const Device& device,
+                              uintptr_t stream) { return device.is_capturing(stream_at(stream)); })
+      .def(
+          "wait_for",
+          [](const Device& device, uintptr_t stream) { device.wait_for(stream_at(stream)); },
+          py::call_guard<py::gil_scoped_release>())
       .def("sm_count", attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
       .def("shared_bytes", attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN))
       .def("cooperative", attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH));

@@ -5,6 +5,14 @@ namespace {
 
 constexpr int kLargestPortableCluster = 8;
 
+// Any other error of a launch may be left over from an earlier kernel, which need not be ours.
+bool is_refusal(CUresult result) {
+  return result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_NOT_SUPPORTED ||
+         result == CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES ||
+         result == CUDA_ERROR_INVALID_CLUSTER_SIZE ||
+         result == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+}
+
 CUlaunchConfig configure(const Shape& shape, CUstream stream, CUlaunchAttribute& attribute) {
   attribute = {};
   if (shape.cooperative) {
@@ -48,18 +56,28 @@ Device::Device(const std::string& driver_path, int index) : driver_(driver_path)
   sm_count_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
+template <class Error>
 void Device::check(CUresult result, const char* doing) const {
   if (result == CUDA_SUCCESS) return;
   const char* reason = nullptr;
   cuGetErrorString(result, &reason);
-  throw std::runtime_error(std::string("lstm_ext could not ") + doing + ": " +
-                           (reason ? reason : "unknown error"));
+  throw Error(std::string("lstm_ext could not ") + doing + ": " +
+              (reason ? reason : "unknown error"));
 }
 
 int Device::attribute(CUdevice_attribute which) const {
   int value;
   check(cuDeviceGetAttribute(&value, which, device_), "read a property of the GPU");
   return value;
+}
+
+std::string Device::identity() const {
+  char name[256] = {};
+  int version;
+  check(cuDeviceGetName(name, sizeof(name) - 1, device_), "read the GPU's name");
+  check(cuDriverGetVersion(&version), "read the driver's version");
+  return std::string(name) + ", driver for CUDA " + std::to_string(version / 1000) + "." +
+         std::to_string(version % 1000 / 10);
 }
 
 int Device::enter(CUstream stream) const {
@@ -70,13 +88,30 @@ int Device::enter(CUstream stream) const {
   CUdevice owner = device_;
   if (current != context_) check(cuCtxGetDevice(&owner), "read the CUDA context");
   if (owner != device_) return 0;
+  if (!cuStreamGetGreenCtx) return sm_count_;
+  if (is_capturing(stream)) return sm_count_under_capture(stream, current);
   CUgreenCtx green = nullptr;
-  if (cuStreamGetGreenCtx) check(cuStreamGetGreenCtx(stream, &green), "read a stream's context");
-  if (!green) return sm_count_;
+  check(cuStreamGetGreenCtx(stream, &green), "read a stream's context");
+  const std::lock_guard lock(mutex_);
+  if (!green) return green_streams_.erase(stream), sm_count_;
   CUdevResource resource{};
   check(cuGreenCtxGetDevResource(green, &resource, CU_DEV_RESOURCE_TYPE_SM),
         "read the size of a green context");
-  return resource.sm.smCount;
+  return green_streams_[stream] = resource.sm.smCount;
+}
+
+// Asking a capturing stream for its context may fail, and end the capture. So this goes by what the
+// stream said before, or else by the current context.
+int Device::sm_count_under_capture(CUstream stream, CUcontext current) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto known = green_streams_.find(stream); known != green_streams_.end()) {
+    return known->second;
+  }
+  CUdevResource resource{};
+  const bool is_partition =
+      current != context_ &&
+      cuCtxGetDevResource(current, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS;
+  return is_partition ? resource.sm.smCount : sm_count_;
 }
 
 CUmodule Device::load(const std::string& cubin) const {
@@ -120,7 +155,9 @@ void Device::launch(CUfunction function, const Shape& shape, CUstream stream,
   CUlaunchAttribute attribute;
   const CUlaunchConfig config = configure(shape, stream, attribute);
   void* arguments[] = {const_cast<void*>(argument)};
-  check(cuLaunchKernelEx(&config, function, arguments, nullptr), "launch a kernel");
+  const CUresult result = cuLaunchKernelEx(&config, function, arguments, nullptr);
+  if (is_refusal(result)) check<LaunchRefused>(result, "launch a kernel");
+  check(result, "launch a kernel");
 }
 
 bool Device::is_capturing(CUstream stream) const {

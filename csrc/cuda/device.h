@@ -3,7 +3,9 @@
 
 #include <cuda.h>
 
-#include <memory>
+#include <map>
+#include <mutex>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -18,6 +20,11 @@ struct Shape {
   int shared_bytes = 0;
   int cluster = 1;
   bool cooperative = false;
+};
+
+// The driver would not start a kernel. Unlike after a fault in one, the context is still good.
+struct LaunchRefused : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 class Device {
@@ -38,6 +45,8 @@ class Device {
   Device(const std::string& driver_path, int index);
 
   int attribute(CUdevice_attribute which) const;
+  // The card's name and the driver's version.
+  std::string identity() const;
   // Gives a thread that has no context the one that torch uses. Returns how many SMs
   // the stream may use, which a green context limits, or zero if another GPU is current.
   int enter(CUstream stream) const;
@@ -52,7 +61,9 @@ class Device {
   void wait_for(CUstream stream) const;
 
  private:
+  template <class Error = std::runtime_error>
   void check(CUresult result, const char* doing) const;
+  int sm_count_under_capture(CUstream stream, CUcontext current) const;
 
   Library driver_;
 // cuda.h renames some functions with macros, hence the second expansion.
@@ -61,7 +72,9 @@ class Device {
   decltype(::name)* const name = driver_.find<decltype(::name)>(QUOTED(name))
   DRIVER_FUNCTION(cuInit);
   DRIVER_FUNCTION(cuGetErrorString);
+  DRIVER_FUNCTION(cuDriverGetVersion);
   DRIVER_FUNCTION(cuDeviceGet);
+  DRIVER_FUNCTION(cuDeviceGetName);
   DRIVER_FUNCTION(cuDeviceGetAttribute);
   DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
   DRIVER_FUNCTION(cuCtxGetCurrent);
@@ -82,12 +95,15 @@ class Device {
   decltype(::name)* const name = driver_.find_or_null<decltype(::name)>(QUOTED(name))
   NEWER_FUNCTION(cuStreamGetGreenCtx);
   NEWER_FUNCTION(cuGreenCtxGetDevResource);
+  NEWER_FUNCTION(cuCtxGetDevResource);
 #undef NEWER_FUNCTION
 #undef DRIVER_FUNCTION
 #undef QUOTED
   CUdevice device_;
   CUcontext context_;
   int sm_count_;
+  mutable std::mutex mutex_;
+  mutable std::map<CUstream, int> green_streams_;  // with their SM counts
 };
 
 }  // namespace lstm::cuda

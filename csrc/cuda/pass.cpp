@@ -6,7 +6,7 @@ namespace lstm::cuda {
 namespace {
 
 // A weight's derived forms, whose addresses tell them apart in a WeightStore.
-const char kPadded = 0, kJoined = 0, kJoinedAndPadded = 0, kFolded = 0;
+const char kPadded = 0, kJoined = 0, kJoinedAndPadded = 0, kFolded = 0, kFoldedExactly = 0;
 
 }  // namespace
 
@@ -106,7 +106,8 @@ Matrix Pass::input_weights(Directions dirs, i64 width) {
     fill(copy);
     return dense(copy, rows, width);
   }
-  const WeightStore::Key key{own(dirs.first).first.data, form};
+  const WeightStore::Key key{form, own(dirs.first).first.data,
+                             own(dirs.first + dirs.count - 1).first.data};
   return dense(session.derive(layer, key, rows * width, layer.dtype, fill), rows, width);
 }
 
@@ -114,7 +115,7 @@ Matrix Pass::recurrent_weights(int dir, i64 width) const {
   const Matrix own = dense(layer.direction[dir].weights.hh, weight_rows, layer.output);
   if (width == layer.output) return own;
   const auto fill = [&](Array to) { queue.copy(dense(to, weight_rows, width), own); };
-  const WeightStore::Key key{own.first.data, &kPadded};
+  const WeightStore::Key key{&kPadded, own.first.data};
   return dense(session.derive(layer, key, weight_rows * width, layer.dtype, fill), weight_rows,
                width);
 }
@@ -153,9 +154,12 @@ void Pass::pack_weights() {
   const i64 folded_size = gates * layer.hidden;
   for (int dir = 0; dir < layer.directions; ++dir) {
     Weights& weights = launch.layer.direction[dir].weights;
-    const void* const hh = weights.hh.data;
+    const auto key = [&](const void* form) {
+      return WeightStore::key_of(form, layer.direction[dir].weights);
+    };
     if (folded) {
-      weights.hh = session.derive(layer, {hh, &kFolded}, folded_size, layer.dtype,
+      const char* const form = session.target.settings.exact ? &kFoldedExactly : &kFolded;
+      weights.hh = session.derive(layer, key(form), folded_size, layer.dtype,
                                   [&](Array to) { fold(dir, to); });
     }
     if (!geometry.pack_blocks) continue;
@@ -165,7 +169,7 @@ void Pass::pack_weights() {
     };
     const i64 words = ceil_div(geometry.fragment_bytes, sizeof(float));
     launch.work[dir].fragments =
-        session.derive(layer, {hh, &recurrence}, words, Dtype::kFloat32, fill).data;
+        session.derive(layer, key(&recurrence), words, Dtype::kFloat32, fill).data;
   }
 }
 
@@ -185,8 +189,12 @@ void Pass::zero_exchange_buffer() {
 }
 
 void Pass::launch_persistent() const {
-  if (queue.is_dry_run()) return;
   Launch wave = launch;
+  launch_persistent(wave);
+}
+
+void Pass::launch_persistent(Launch& wave) const {
+  if (queue.is_dry_run()) return;
   // The caller handles a folded projection's h, which has another size than the kernel's.
   for (Direction& d : wave.layer.direction) {
     if (folded) d.h0 = d.h_n = d.dh0 = d.dh_n = {};
@@ -204,12 +212,14 @@ void Pass::launch_persistent() const {
                  {count * geometry.group_blocks, geometry.threads, geometry.shared_bytes,
                   recurrence.cluster(), geometry.cooperative},
                  &wave);
+    session.has_spent_gates |= layer.gates_are_spent;
   }
 }
 
 void Pass::launch_step(const Launch& step) const {
   queue.launch(recurrence.run,
                {groups() * geometry.group_blocks, geometry.threads, geometry.shared_bytes}, &step);
+  session.has_spent_gates |= layer.gates_are_spent;
 }
 
 StepGemm::StepGemm(Pass& pass, bool backward, i64 steps) : pass_(pass) {

@@ -70,6 +70,8 @@ class Pass {
   // Queues the zeroing of the exchange buffer, which must precede launch_persistent.
   void zero_exchange_buffer();
   void launch_persistent() const;
+  // The same with a copy of `launch`, which may be the start of a longer kernel argument.
+  void launch_persistent(Launch& wave) const;
   void launch_step(const Launch& step) const;
   i64 batch_slices() const { return ceil_div(sequence.batch, geometry.group_rows); }
 

@@ -10,8 +10,12 @@ void* const kNowhere = reinterpret_cast<void*>(1ull << 56);
 }  // namespace
 
 void Target::run(StackPass pass, const Stack& stack, const Allocator& allocator) const {
+  run([&](Session& session) { pass(stack, session); }, allocator);
+}
+
+void Target::run(const std::function<void(Session&)>& pass, const Allocator& allocator) const {
   Session dry_run(*this);
-  pass(stack, dry_run);
+  pass(dry_run);
   const i64 workspace_bytes = round_up(dry_run.queue.workspace_bytes(), Arena::kGrain);
   const i64 bytes = workspace_bytes + dry_run.arena.peak();
   // With one grain to spare, in case the allocator aligns less.
@@ -19,8 +23,13 @@ void Target::run(StackPass pass, const Stack& stack, const Allocator& allocator)
   char* const first =
       reinterpret_cast<char*>(round_up(address_of(memory.array.data), Arena::kGrain));
   Session session(*this, allocator, first + workspace_bytes, first, workspace_bytes);
-  pass(stack, session);
-  session.queue.flush();
+  try {
+    pass(session);
+    session.queue.flush();
+  } catch (const LaunchRefused& refusal) {  // which invites a retry with another kernel
+    if (session.has_spent_gates) throw std::runtime_error(refusal.what());
+    throw;
+  }
 }
 
 Session::Session(const Target& target) : target(target), queue(target), arena(kNowhere) {}

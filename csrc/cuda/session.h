@@ -45,6 +45,7 @@ class Session final : public Backend {
   Queue queue;
   Arena arena;
   const i64* host_offsets = nullptr;  // of packed input
+  bool has_spent_gates = false;  // once dz may have overwritten them, the pass cannot be run again
 
  private:
   struct Kept {

@@ -15,6 +15,8 @@ struct Settings {
   bool trial;
 };
 
+class Session;
+
 struct Target final : lstm::Target {
   Target(const Support* support, const BlasLibrary* blas, const Recurrence* first_layer,
          const Recurrence* later_layers, CUstream stream, const Settings& settings)
@@ -27,6 +29,8 @@ struct Target final : lstm::Target {
 
   i64 alignment() const override { return kAlignment; }
   void run(StackPass pass, const Stack& stack, const Allocator& allocator) const override;
+  // Calls `pass` twice: for the dry run, and with the memory that this asked for.
+  void run(const std::function<void(Session&)>& pass, const Allocator& allocator) const;
 
   const Support& support;
   const BlasLibrary* const blas;  // null where cuBLAS lacks the dtype

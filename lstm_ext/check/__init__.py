@@ -15,8 +15,10 @@ import torch
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import backend, compiler, planner
 from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
-from lstm_ext.check import accuracy, trial
-from lstm_ext.check.trial import Case
+from lstm_ext.backends.cuda.verdicts import KernelWarning
+from lstm_ext.check import accuracy, cases
+from lstm_ext.check.cases import Case
+from lstm_ext.check.trial import Trial
 from lstm_ext.core import system
 from lstm_ext.core.version import __version__
 
@@ -102,14 +104,17 @@ def cpu_rows() -> Iterator[Row]:
 
 
 def run_row(row: Row, device: str) -> bool:
+    """On a GPU the kernels first pass the check at first use, and then the accuracy rule itself."""
     name, case, selection = row
+    run = cpu.run if name == cpu.instruction_set else backend.run
     print(_COLUMNS(name, str(case), ""), end="", flush=True)  # first, in case the row hangs
     try:
-        with selection:
-            errors, limits = accuracy.measure(
-                [trial.Trial(case, device, trial.CHECKED_STEPS)], device
-            )
-            speedup = trial.speedup(case, device)
+        with selection, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("error", KernelWarning)
+            sample = Trial(case.call(device), case.mode == "float32", run)
+            errors, limits = accuracy.measure([sample], device)
+            speedup = cases.speedup(case, device)
     except Exception:
         print(f"FAILED\n{traceback.format_exc()}")
         return False
@@ -128,14 +133,13 @@ def main() -> bool:
     if device == "cuda":
         gpu = backend.properties(0, "float32")
         print(f"CUDA {torch.version.cuda}, NVRTC {'.'.join(map(str, compiler.version()))}, {gpu}")
+        backend.open_device(0).verdicts.reads_cache = False
         compile_ahead(rows := list(gpu_rows(gpu)), gpu)
     else:
         print("There is no GPU that the kernels serve, so this checks those for the CPU.")
         rows = list(cpu_rows())
     print("\n" + _COLUMNS("kernels", "units x rows", _FIGURES("error", "of limit", "speed-up", "")))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        passed = [run_row(row, device) for row in rows]
+    passed = [run_row(row, device) for row in rows]
     print(
         "\nThe error is the output's, against float64. 'Of limit' is the worst of all results and\n"
         "gradients under the accuracy rule. The speed-up is a training call's over torch's layer,\n"

@@ -26,6 +26,8 @@ FACTOR, ULPS = 2, 2
 FLOAT64_TOLERANCE = 1e-12
 # A norm divides by a row's spread, so one rounding can be most of an error. These scale its limits.
 LAYER_NORM_MARGINS = {"float32": 8, "tf32": 2, "float16": 2, "bfloat16": 2}
+# One small trial scatters more than pooled runs do, and a false alarm would cost a user speed.
+TRIAL_MARGINS = {"float64": 100, "float32": 16, "tf32": 8, "float16": 4, "bfloat16": 2}
 BY_ROW = "y", "h_n", "c_n", "dx", "dh0", "dc0"
 
 
@@ -79,13 +81,32 @@ def measure(samples: Sequence[Any], device: str) -> tuple[dict[str, float], dict
         runs = [sample.fused(device) for sample in samples]
     assert all(tensor.dtype == MODES[mode] for tensor in runs[0].values())
     truths = [sample.reference(device) for sample in samples]
-    ours = errors(runs, truths)
+    yardsticks = [yardstick(sample, device) for sample in samples if mode != "float64"]
+    return errors(runs, truths), limits(yardsticks, truths, mode, samples[0].case.layer_norm)
+
+
+def limits(
+    yardsticks: Sequence[Results], truths: Sequence[Results], mode: str, layer_norm: bool
+) -> dict[str, float]:
+    """The most that the rule allows for each error. float64 has no use for `yardsticks`."""
     if mode == "float64":
-        return ours, dict.fromkeys(ours, FLOAT64_TOLERANCE)
-    theirs = errors([yardstick(sample, device) for sample in samples], truths)
+        return dict.fromkeys(errors(truths, truths), FLOAT64_TOLERANCE)
     slack = ULPS * torch.finfo(MODES[mode]).eps
-    margin = LAYER_NORM_MARGINS[mode] if samples[0].case.layer_norm else 1
-    return ours, {name: margin * (FACTOR * theirs[name] + slack) for name in ours}
+    margin = LAYER_NORM_MARGINS[mode] if layer_norm else 1
+    theirs = errors(yardsticks, truths)
+    return {name: margin * (FACTOR * error + slack) for name, error in theirs.items()}
+
+
+def faults(
+    found: Results, truth: Results, yardstick: Results, mode: str, layer_norm: bool = False
+) -> list[str]:
+    """The results of one small trial that are too far off for rounding to explain."""
+    allowed = limits([yardstick], [truth], mode, layer_norm)
+    return [
+        f"{name} off by {error:.1e}"
+        for name, error in errors([found], [truth]).items()
+        if not error <= TRIAL_MARGINS[mode] * allowed[name]
+    ]
 
 
 @contextmanager

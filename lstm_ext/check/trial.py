@@ -1,104 +1,139 @@
-"""One layer of the self-check, run on the kernels, on the reference and against the clock."""
+"""One layer on made-up data, on the kernels and on the reference."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from lstm_ext import reference
-from lstm_ext.check.accuracy import MODES, Results, precision
-from lstm_ext.core.config import group_weights
-from lstm_ext.diagnostics import stopwatch
-from lstm_ext.modules import FusedGRU, FusedLSTM
+from lstm_ext.backends.passes import Passes
+from lstm_ext.check import accuracy
+from lstm_ext.check.accuracy import Results
+from lstm_ext.core.call import Call, Rows, Tensors
+from lstm_ext.core.config import weight_shapes
+from lstm_ext.engines import layouts, reference
 
-CHECKED_STEPS, TIMED_STEPS, TIMED_SECONDS = 12, 100, 0.05
+# An exchange has two slots, whose tags repeat after four steps.
+STEPS = 5
+LEAST_ROWS = 11  # with fewer, a narrow layer's errors scatter too much
 
 
-@dataclass(frozen=True)
-class Case:
+class Rule(NamedTuple):
+    """What the accuracy rule needs to know of a sample."""
+
     mode: str
-    hidden: int
-    batch: int
-    proj: int = 0
-    gru: bool = False
-    layer_norm: bool = False
-    ragged: bool = False  # both ways, with lengths and resets
+    layer_norm: bool
 
-    @property
-    def input(self) -> int:
-        return self.proj or self.hidden
 
-    def __str__(self) -> str:
-        notes = {
-            f"to {self.proj}": self.proj,
-            "layer_norm": self.layer_norm,
-            "ragged": self.ragged,
-            self.mode: True,
-        }
-        name = f"{'GRU' if self.gru else 'LSTM'} {self.hidden} x {self.batch}"
-        return ", ".join([name, *(note for note, applies in notes.items() if applies)])
+def small_call(call: Call, group_rows: int) -> Call:
+    """A few steps of a one-layer call, with rows for a whole CTA group and a part of the next."""
+    config = call.config._replace(
+        dropout=0.0, recurrent_dropout=0.25 * (call.config.recurrent_dropout > 0)
+    )
+    steps, batch = 1 if call.steps == 1 else STEPS, max(LEAST_ROWS, group_rows + 3)
+    tokens = sum(_lengths(steps, batch, 1)) if call.packed else steps * batch
+    return call._replace(config=config, steps=steps, batch=batch, tokens=tokens, batched=True)
 
-    def layer(self, device: str, fused: bool = True) -> Any:
-        options: Any = {"bidirectional": self.ragged, "device": device, "dtype": MODES[self.mode]}
-        if self.gru:
-            return (FusedGRU if fused else nn.GRU)(self.input, self.hidden, **options)
-        options |= {"proj_size": self.proj} | ({"layer_norm": self.layer_norm} if fused else {})
-        return (FusedLSTM if fused else nn.LSTM)(self.input, self.hidden, **options)
+
+def _lengths(steps: int, batch: int, shortest: int) -> list[int]:
+    """Every second row is whole, and the others take each length in turn."""
+    return [steps - row % 2 * (row // 2 % (steps + 1 - shortest)) for row in range(batch)]
 
 
 class Trial:
-    """A sample, as `accuracy.measure` takes them."""
+    """A sample, as `accuracy.measure` takes them. It leaves torch's random generators alone."""
 
-    def __init__(self, case: Case, device: str, steps: int) -> None:
-        torch.manual_seed(0)
-        self.case, self.layer = case, case.layer(device)
-        self.x = torch.randn(steps, case.batch, case.input, device=device, dtype=MODES[case.mode])
-        self.rows: Any = None, None
-        if case.ragged:
-            lengths = torch.randint(steps // 2, steps + 1, (case.batch,), device=device)
-            self.rows = lengths, torch.rand(steps, case.batch, device=device) < 0.1
+    def __init__(
+        self, call: Call, exact: bool, run: Callable[..., Any], backward: bool = True
+    ) -> None:
+        """`run` is a backend's. `exact` says whether float32 may not use TF32."""
+        is_tf32 = call.dtype == torch.float32 and not exact
+        mode = "tf32" if is_tf32 else str(call.dtype).removeprefix("torch.")
+        self.case = Rule(mode, call.config.layer_norm)
+        self._call, self._run, self._backward = call, run, backward
+        self._passes = passes = Passes(call)
+        self._generator = torch.Generator(call.device).manual_seed(0)
+        self._rows = self._draw_rows()
+        x, h0, c0 = (shape and self._draw(shape, 1) for shape in passes.input_shapes[:3])
+        weights = [self._draw_weight(*named) for named in weight_shapes(call.config).items()]
+        states = (h0, c0) if call.has_state else (None, None)
+        self._inputs: Any = (self._in_callers_layout(x), *states, *weights)
+        dy, *others = (shape and self._draw(shape, 1) for shape in passes.result_shapes)
+        self._incoming: Any = (self._in_callers_layout(dy), *others)
+
+    def faults(self) -> list[str]:
+        device, mode = str(self._call.device), self.case.mode
+        found, truth = self.fused(device), self.reference(device)
+        yardstick = truth if mode == "float64" else accuracy.yardstick(self, device)
+        return accuracy.faults(found, truth, yardstick, *self.case)
 
     def fused(self, device: str) -> Results:
-        x = self.x.clone().requires_grad_()
-        return self._results(self.layer(x, None, *self.rows), x, list(self.layer.parameters()))
+        passes, rows, inputs = self._passes, self._rows, self._inputs
+        outputs, saved = passes.allocate_results(inputs[0]), passes.allocate_saved(inputs[0], False)
+        needed = [self._backward and tensor is not None for tensor in inputs]
+        gradients = passes.allocate_gradients(saved, needed)
+        for tensor in *outputs, saved, *gradients:
+            if tensor is not None:
+                tensor.fill_(torch.nan)  # so that nothing unwritten can pass
+        self._run(self._call, False, passes.native.forward, rows, inputs, outputs, saved)
+        if self._backward:
+            arguments = rows, inputs, saved, self._incoming, gradients, True
+            self._run(self._call, True, passes.native.backward, *arguments)
+        return self._named(outputs, gradients)
 
     def reference(
         self, device: str, dtype: torch.dtype = torch.float64, linear: Any = F.linear
     ) -> Results:
-        leaves = self.x, *self.layer.parameters()
-        x, *weights = (t.detach().to(dtype, copy=True).requires_grad_() for t in leaves)
-        run: Any = reference.gru if self.case.gru else reference.lstm
-        grouped = group_weights(self.layer.fused_config(), weights)
-        outputs = run(x, grouped, None, *self.rows, bidirectional=self.case.ragged, linear=linear)
-        return self._results(outputs, x, weights)
+        inputs: Any = [
+            None if t is None else t.to(dtype, copy=True).requires_grad_(self._backward)
+            for t in self._inputs
+        ]
+        outputs = reference.run(self._call._replace(dtype=dtype), self._rows, inputs, linear=linear)
+        if self._backward:
+            results = [t for t in outputs if t is not None]
+            torch.autograd.backward(results, [t.to(dtype) for t in self._incoming if t is not None])
+        return self._named(outputs, [None if t is None else t.grad for t in inputs])
 
-    def _results(self, outputs: Any, x: Tensor, weights: list[Tensor]) -> Results:
-        y, state = outputs
-        found = [y, state] if self.case.gru else [y, *state]
-        torch.manual_seed(1)
-        incoming = [torch.randn(t.shape).to(self.x.dtype).to(t) for t in found]
-        names = ["y", "h_n", "c_n"][: len(found)]
-        names += ["dx", *(f"d{name}" for name, _ in self.layer.named_parameters())]
-        found += torch.autograd.grad(found, [x, *weights], incoming)
-        return {name: tensor.detach() for name, tensor in zip(names, found, strict=True)}
+    def _named(self, outputs: Tensors, gradients: Tensors) -> Results:
+        """Inputs, outputs and states get three axes, of which the second is the batch."""
+        call, named = self._call, {}
+        names = ["y", "h_n", "c_n", "c_steps", "dx", "dh0", "dc0"]
+        names += [f"d{name}" for name in weight_shapes(call.config)]
+        for name, tensor in zip(names, (*outputs, *gradients), strict=True):
+            if tensor is None:
+                continue
+            if name in ("y", "dx"):
+                tensor = layouts.to_padded(call, self._rows, tensor)
+            elif name in accuracy.BY_ROW:
+                tensor = tensor.reshape(-1, call.batch, tensor.shape[-1])
+            named[name] = tensor.detach()
+        return named
 
+    def _in_callers_layout(self, tokens: Any) -> Tensor:
+        return tokens.transpose(0, 1).contiguous() if self._call.batch_first else tokens
 
-def speedup(case: Case, device: str) -> float:
-    """Of a training call, over torch's layer without the options that it lacks."""
-    trial = Trial(case, device, TIMED_STEPS)
-    x = trial.x.requires_grad_()
+    def _draw(self, shape: tuple[int, ...], bound: float, centre: float = 0) -> Tensor:
+        tensor = torch.empty(shape, dtype=self._call.dtype, device=self._call.device)
+        return tensor.uniform_(centre - bound, centre + bound, generator=self._generator)
 
-    def training(layer: nn.Module, *arguments: Any) -> Callable[[], Any]:
-        def call() -> Any:
-            y = layer(x, *arguments)[0]
-            return torch.autograd.grad(y, [x, *layer.parameters()], y.detach())
+    def _draw_weight(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Large enough for a missing term of a GEMM to show, but not to saturate the gates."""
+        if len(shape) == 2:
+            return self._draw(shape, 2 / max(1, shape[1]) ** 0.5)
+        return self._draw(shape, 0.5, centre=name.startswith("weight_ln"))
 
-        return call
-
-    ours, stock = training(trial.layer, None, *trial.rows), training(case.layer(device, False))
-    with precision(case.mode):
-        seconds = stopwatch.medians({"ours": ours, "stock": stock}, device, TIMED_SECONDS)
-    return seconds["stock"] / seconds["ours"]
+    def _draw_rows(self) -> Rows:
+        call, (_, state_shape, _) = self._call, self._passes.input_shapes[:3]
+        lengths = torch.tensor(_lengths(call.steps, call.batch, int(call.packed)), device="cpu")
+        rows = Rows(lengths=lengths.to(call.device) if call.has_lengths else None)
+        if call.packed:
+            sizes = (lengths > torch.arange(call.steps, device="cpu")[:, None]).sum(1)
+            order = lengths.argsort(descending=True, stable=True).to(call.device)
+            rows = rows._replace(batch_sizes=sizes, order=order)
+        if call.has_resets:
+            rows = rows._replace(resets=self._draw((call.steps, call.batch), 1) > 0.7)
+        if call.config.recurrent_dropout and state_shape:
+            mask = self._draw(state_shape, 1).reshape(-1, call.batch, state_shape[-1]) > -0.5
+            rows = rows._replace(recurrent_mask=mask)
+        return rows

@@ -25,6 +25,9 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-unknown
 # Without the trap, a misaligned vector access would pass here and fault on a GPU.
 KERNEL_FLAGS = [
     "-Og",
+    "-pipe",
+    "-fno-exceptions",
+    "-fno-rtti",
     "-fvisibility=hidden",
     "-fsanitize=alignment,bounds",
     "-fsanitize-undefined-trap-on-error",
@@ -100,7 +103,9 @@ def install(monkeypatch, gpu, edit=None):
         macros = [f"-D{name}={value}" for name, value in kernel.macros]
         extra = shlex.split(os.environ.get("EMULATOR_FLAGS", ""))
         return build(
-            included_by(kernel.source, files),
+            included_by(
+                kernel.source, files | {kernel.source: kernel.prelude + files[kernel.source]}
+            ),
             [kernel.source],
             [*KERNEL_FLAGS, *extra, *macros],
             [library._name],

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <map>
 #include <string>
 #include <vector>
@@ -25,6 +26,7 @@ const char* last_fault;
 long long launches, waits;
 int partition;  // the SMs of the current green context, if there is one
 bool capturing;
+int most_cooperative_blocks, driver_version;
 const auto kPrimary = reinterpret_cast<CUcontext>(8), kGreen = reinterpret_cast<CUcontext>(16);
 thread_local std::vector<CUcontext> contexts;
 
@@ -32,6 +34,9 @@ CUresult fail(const char* fault) {
   last_fault = fault;
   return fault ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
 }
+
+// Nothing has run, and the context is still good.
+CUresult refuse(const char* reason) { return fail(reason), CUDA_ERROR_INVALID_VALUE; }
 
 unsigned cluster_size(const CUlaunchConfig& config) {
   const bool given = config.numAttrs && config.attrs->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -50,10 +55,15 @@ void emulate_gpu(int arch, int sm_count, int shared_bytes, const int* clusters, 
                 {CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, 1}};
   cluster_capacities = {0, sm_count};
   partition = capturing = false;
+  most_cooperative_blocks = sm_count;
+  driver_version = CUDA_VERSION;
   cluster_capacities.insert(cluster_capacities.end(), clusters, clusters + sizes);
 }
 
 void emulate_green_context(int sm_count) { partition = sm_count; }
+// As under MPS, where a process may have fewer SMs than the device reports.
+void emulate_cooperative_limit(int blocks) { most_cooperative_blocks = blocks; }
+void emulate_driver(int version) { driver_version = version; }
 // Launches still run at once, but waiting for them fails.
 void emulate_capture(bool under_way) { capturing = under_way; }
 
@@ -61,6 +71,10 @@ long long count_launches() { return launches; }
 long long count_waits() { return waits; }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = driver_version, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  return std::snprintf(name, size, "an emulated GPU"), CUDA_SUCCESS;
+}
 CUresult cuDeviceGet(CUdevice* device, int) { return *device = 0, CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   return *context = kPrimary, CUDA_SUCCESS;
@@ -78,10 +92,15 @@ CUresult cuCtxSetCurrent(CUcontext context) { return contexts = {context}, CUDA_
 CUresult cuCtxGetDevice(CUdevice* device) { return *device = 0, CUDA_SUCCESS; }
 
 CUresult cuStreamGetGreenCtx(CUstream, CUgreenCtx* green) {
+  if (capturing) return fail("operation not permitted when stream is capturing");
   return *green = partition ? reinterpret_cast<CUgreenCtx>(&partition) : nullptr, CUDA_SUCCESS;
 }
 CUresult cuGreenCtxGetDevResource(CUgreenCtx, CUdevResource* resource, CUdevResourceType) {
   return resource->sm.smCount = partition, CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevResource(CUcontext, CUdevResource* resource, CUdevResourceType type) {
+  return cuGreenCtxGetDevResource(nullptr, resource, type);
 }
 
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
@@ -134,15 +153,16 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   const int sm_count =
       partition ? partition : attributes.at(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   if (contexts.empty()) return fail("invalid device context");
-  if (partition && int(cluster) > std::min(partition, 8)) return fail("invalid cluster size");
+  if (partition && int(cluster) > std::min(partition, 8)) return refuse("invalid cluster size");
   int capacity = 0;
   if (cuOccupancyMaxActiveClusters(&capacity, function, config) || !capacity || blocks % cluster)
-    return fail("invalid cluster size");
+    return refuse("invalid cluster size");
   if (blocks == 0 || int(config->blockDimX) > function->most_threads ||
       int(config->sharedMemBytes) > function->most_shared) {
-    return fail("invalid launch configuration");
+    return refuse("invalid launch configuration");
   }
-  if (cooperative && int(blocks) > sm_count) return fail("too many blocks in cooperative launch");
+  if (cooperative && int(blocks) > std::min(sm_count, most_cooperative_blocks))
+    return refuse("too many blocks in cooperative launch");
   ++launches;
   return fail(emulator::launch(function->entry, arguments[0], blocks,
                                cooperative ? blocks : cluster, config->blockDimX,

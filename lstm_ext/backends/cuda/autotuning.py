@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from lstm_ext import _native
 from lstm_ext.backends.cuda import cache, planner
 from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
 from lstm_ext.core import torch_private
@@ -53,7 +54,7 @@ def measure(shape: Shape, attempts: dict[Plan, Callable[[], object]]) -> Plan:
     """Return the fastest, and remember it on disk. The planner's choice must come first."""
     times = dict.fromkeys(attempts, inf)
     for plan, attempt in attempts.items():
-        with suppress(torch.OutOfMemoryError):  # a trial may take more than the call will
+        with suppress(torch.OutOfMemoryError, _native.LaunchRefused):  # such a plan just loses
             attempt()
             times[plan] = min(milliseconds(attempt) for _ in range(TIMED_RUNS))
     times[next(iter(times))] *= 1 - LEAST_GAIN

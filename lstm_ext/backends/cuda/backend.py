@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, cast
 
@@ -12,10 +13,11 @@ import torch
 from lstm_ext import _native
 from lstm_ext.backends.cuda import autotuning, planner
 from lstm_ext.backends.cuda import cache as disk_cache
-from lstm_ext.backends.cuda.device import Device, Settings
+from lstm_ext.backends.cuda.device import Choice, Device, Settings
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.core import system, torch_private
-from lstm_ext.core.call import Call
+from lstm_ext.core.call import Call, one_layer
 from lstm_ext.core.config import (
     Config,
     directions,
@@ -45,56 +47,137 @@ _capability = cache(torch.cuda.get_device_capability)
 @cache
 def open_device(index: int) -> Device:
     stream = partial(torch_private.raw_stream, index)
-    return Device(index, *system.cuda_libraries(), disk_cache.cubin, stream)
+    return Device(index, *system.cuda_libraries(), disk_cache.cubin, stream, runs_trials=True)
 
 
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `native` with a target. In forward, the last argument is where it saves for backward."""
     device = open_device(call.device.index)
     stream = device.current_stream()
     sm_count = device.native.enter(stream)
     if not sm_count:  # another GPU is current
         with torch.cuda.device(call.device):
             return run(call, backward, native, *arguments)
-    key = call, backward, _is_exact(call), stream, sm_count, autotuning.is_wanted()
-    target = device.targets.get(key)
-    if target is None:
-        layers = problems_of(call, backward)
-        gpu = device.gpu(layers[0].dtype)
-        kernels = {problem: device.recurrence(problem, call.batch, gpu) for problem in layers}
-        is_final = not key[-1] or _autotune(device, call, kernels, lambda t: native(t, *arguments))
-        target = _make_target(device, kernels)
+    exact = is_exact(call.dtype, not call.config.is_cell)
+    saves = not backward and arguments[-1] is not None
+    key = call, backward, saves, exact, stream, sm_count, autotuning.is_wanted()
+    choice = device.targets.get(key)
+    if choice is None:
+        # The two passes share what forward saves, so either both run on kernels or neither does.
+        if (saves or backward) and device.verdicts.runs_trials and not device.is_forced():
+            _admitted_plans(device, call, not backward)
+        choice = _choose(device, call, backward, lambda target: native(target, *arguments))
         if len(device.targets) >= _MOST_TARGETS:
             device.targets.clear()
-        if is_final:
-            device.targets[key] = target
-    return native(target, *arguments)
+        if not device.is_capturing():  # which puts off trials and autotuning
+            device.targets[key] = choice
+    try:
+        return native(choice.target, *arguments)
+    except _native.LaunchRefused as refusal:
+        for plan in choice.plans:
+            device.verdicts.set_aside(plan, _name_of(plan), str(refusal))
+    return run(call, backward, native, *arguments)
 
 
-def _autotune(
-    device: Device, call: Call, kernels: Kernels, run_on: Callable[[_native.CudaTarget], Any]
-) -> bool:
-    """Put the measured choices in `kernels`. Return false if a graph's capture prevented one."""
-    for problem in kernels:
-        shape = _shape_of(call, problem, gpu := device.gpu(problem.dtype))
-        if shape not in device.measured:
-            if (best := autotuning.remembered(shape)) is None:
-                if torch.cuda.is_current_stream_capturing():
-                    return False
-                attempts: dict[Plan, Callable[[], object]] = {
-                    plan: partial(run_on, _make_target(device, {**kernels, problem: rival}, True))
-                    for plan, rival in device.load_all(autotuning.leading_plans(shape), gpu).items()
-                }
-                best = autotuning.measure(shape, attempts)
-            device.measured[shape] = device.load(best, gpu)
-        kernels[problem] = device.measured[shape]
-    return True
+def _choose(
+    device: Device, call: Call, backward: bool, run_on: Callable[[_native.CudaTarget], Any]
+) -> Choice:
+    plans = _admitted_plans(device, call, backward)
+    if autotuning.is_wanted():
+        for layer in range(len(plans)):
+            plans[layer] = _autotuned(device, call, layer, plans, run_on)
+    return Choice(_target_of(device, plans), plans)
+
+
+def _admitted_plans(device: Device, call: Call, backward: bool) -> list[Plan]:
+    """For each of the call's problems, the best plan that is not set aside."""
+    layers = list(dict.fromkeys(problems_of(call, backward)))
+    dtype, plans = layers[0].dtype, []
+    if not device.verdicts.admit(dtype, f"{dtype} support kernels", lambda: device.support(dtype)):
+        raise NoKernelError(f"lstm_ext has set aside its {dtype} support kernels")
+    for layer, problem in enumerate(layers):
+        offered = device.plans(problem, call.batch, device.gpu(dtype))
+        if (plan := next((p for p in offered if _admit(device, call, layer, p)), None)) is None:
+            raise NoKernelError(f"lstm_ext has set aside every kernel for {problem}")
+        plans.append(plan)
+    return plans
+
+
+def _admit(device: Device, call: Call, layer: int, plan: Plan) -> bool:
+    from lstm_ext.check import trial  # it runs passes, which import this module
+
+    gpu, backward = device.gpu(plan.problem.dtype), plan.problem.backward
+    small = trial.small_call(one_layer(call, layer), plan.geometry(gpu).group_rows)
+    variant = small._replace(device=torch.device("meta"))  # cards of one kind share a verdict
+    by_pass = {backward: plan}
+    if backward and device.verdicts.is_due(plan, variant):
+        by_pass[False] = _admitted_plans(device, call, False)[0]
+
+    def run_pass(_: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return native(_target_of(device, [by_pass[backward]]), *arguments)
+        except _native.LaunchRefused as refusal:
+            if by_pass[backward] is plan:
+                raise
+            raise NoKernelError(refusal) from None
+
+    def faults(_: object) -> list[str]:
+        return trial.Trial(small, plan.problem.exact, run_pass, backward).faults()
+
+    load = partial(device.load, plan, gpu)
+    try:
+        return device.verdicts.admit(plan, _name_of(plan), load, faults, variant) is not None
+    except NoKernelError as refusal:  # of the forward kernel, in a backward kernel's trial
+        device.verdicts.set_aside(by_pass[False], _name_of(by_pass[False]), str(refusal))
+    return _admit(device, call, layer, plan)
+
+
+def _name_of(plan: Plan) -> str:
+    facts = (
+        name if v is True else f"{name}={v}" for name, v in plan.problem._asdict().items() if v
+    )
+    return f"kernel {plan.kernel().name} ({', '.join(facts)}; {plan.describe()})"
+
+
+def _autotuned(
+    device: Device,
+    call: Call,
+    layer: int,
+    plans: list[Plan],
+    run_on: Callable[[_native.CudaTarget], Any],
+) -> Plan:
+    """The fastest plan for plans[layer]'s problem, or that plan itself if none can be timed."""
+    planned = plans[layer]
+    shape = _shape_of(call, planned.problem, gpu := device.gpu(planned.problem.dtype))
+    best = device.measured.get(shape) or autotuning.remembered(shape)
+    if best is None:
+        if device.is_capturing():
+            return planned
+        rivals = list(dict.fromkeys([planned, *autotuning.leading_plans(shape)]))
+        with suppress(RuntimeError):  # admitting that plan will report it
+            device.load_all(rivals, gpu)
+        attempts: dict[Plan, Callable[[], object]] = {
+            plan: partial(
+                run_on, _target_of(device, [*plans[:layer], plan, *plans[layer + 1 :]], True)
+            )
+            for plan in rivals
+            if _admit(device, call, layer, plan)
+        }
+        best = autotuning.measure(shape, attempts)
+    device.measured[shape] = best
+    return best if _admit(device, call, layer, best) else planned
 
 
 def _shape_of(call: Call, problem: Problem, gpu: Gpu) -> autotuning.Shape:
     return autotuning.Shape(problem, call.batch, call.steps.bit_length(), gpu)
 
 
-def _make_target(device: Device, kernels: Kernels, trial: bool = False) -> _native.CudaTarget:
+def _target_of(device: Device, plans: list[Plan], trial: bool = False) -> _native.CudaTarget:
+    gpu = device.gpu(plans[0].problem.dtype)
+    return make_target(device, {plan.problem: device.load(plan, gpu) for plan in plans}, trial)
+
+
+def make_target(device: Device, kernels: Kernels, trial: bool = False) -> _native.CudaTarget:
     """A target for the current stream."""
     first, later = (list(kernels)[index] for index in (0, -1))
     old = device.arch < 80  # which has neither TF32 nor GEMMs of bfloat16
@@ -109,11 +192,11 @@ def _make_target(device: Device, kernels: Kernels, trial: bool = False) -> _nati
     )
 
 
-def _is_exact(call: Call) -> bool:
-    """Whether float32 may not use TF32, by the switch that the stock module would follow."""
-    if call.dtype is not torch.float32:
+def is_exact(dtype: torch.dtype, on_cudnn: bool) -> bool:
+    """Whether float32 may not use TF32. `on_cudnn` says that torch would give the call to cuDNN."""
+    if dtype is not torch.float32:
         return False
-    on_cudnn = not call.config.is_cell and torch_private.cudnn_enabled()
+    on_cudnn = on_cudnn and torch_private.cudnn_enabled()
     switch = torch_private.fp32_precision("cuda", "rnn" if on_cudnn else "matmul")
     return switch != "tf32" or _tf32_is_overridden()
 
@@ -127,7 +210,13 @@ def _tf32_is_overridden() -> bool:
 def problems_of(call: Call, backward: bool) -> list[Problem]:
     rows = call.packed, call.has_lengths, call.has_resets
     return problems(
-        call.config, call.dtype, backward, _is_exact(call), call.steps == 1, *rows, call.every_step
+        call.config,
+        call.dtype,
+        backward,
+        is_exact(call.dtype, not call.config.is_cell),
+        call.steps == 1,
+        *rows,
+        call.every_step,
     )
 
 
@@ -174,17 +263,27 @@ def properties(index: int, dtype: Dtype) -> Gpu:
 
 
 def describe(call: Call) -> list[str]:
-    lines = []
+    device, lines = open_device(call.device.index), []
     for backward in False, True:
         for layer, problem in enumerate(problems_of(call, backward)):
-            gpu = properties(call.device.index, problem.dtype)
             title = (
                 f"{'backward' if backward else 'forward'}, {'later layers' if layer else 'layer 0'}"
             )
-            timed = (
-                autotuning.remembered(_shape_of(call, problem, gpu))
-                if autotuning.is_wanted()
-                else None
-            )
-            lines.append(f"{title}: {planner.describe_choice(problem, call.batch, gpu, timed)}")
+            lines.append(f"{title}: {_describe_choice(device, call, problem)}")
     return lines
+
+
+def _describe_choice(device: Device, call: Call, problem: Problem) -> str:
+    if reason := device.verdicts.reason(problem.dtype):
+        return f"no kernel. Set aside: the support kernels, because {reason.splitlines()[0]}"
+    gpu, notes = device.gpu(problem.dtype), ""
+    timed = autotuning.remembered(_shape_of(call, problem, gpu)) if autotuning.is_wanted() else None
+    for plan in dict.fromkeys([*filter(None, [timed]), *device.plans(problem, call.batch, gpu)]):
+        if reason := device.verdicts.reason(plan):
+            notes += f" Set aside: the {plan.family} kernel, because {reason.splitlines()[0]}"
+            notes = notes.rstrip(".") + "."
+        elif notes:
+            return f"{plan.family} kernel for sm_{gpu.arch}, {plan.describe()}.{notes}"
+        else:
+            return planner.describe_choice(problem, call.batch, gpu, timed)
+    return f"no kernel is left, so torch's operator or the reference serves.{notes}"

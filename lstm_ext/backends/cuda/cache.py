@@ -1,9 +1,10 @@
-"""Compiled kernels and timed plans on disk. An entry that is missing or damaged is made again."""
+"""Compiled kernels, verdicts and autotuned plans on disk. A damaged entry is made again."""
 
 import hashlib
 import os
 import tempfile
 import warnings
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def directory() -> Path:
 
 
 def path_of(kernel: Kernel, arch: int) -> Path:
-    return path_for((kernel.source, compiler.options(kernel, arch)), "cubin")
+    return path_for((kernel.prelude, kernel.source, compiler.options(kernel, arch)), "cubin")
 
 
 def path_for(key: object, suffix: str) -> Path:
@@ -58,6 +59,11 @@ def store(path: Path, content: bytes) -> None:
             "process will compile them again. Set LSTM_EXT_CACHE to a directory of your own.",
             stacklevel=1,
         )
+
+
+def discard(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def read(path: Path) -> bytes | None:

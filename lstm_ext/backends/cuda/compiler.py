@@ -88,7 +88,7 @@ def options(kernel: Kernel, arch: int) -> list[str]:
 
 def compile_kernel(kernel: Kernel, arch: int) -> Compiled:
     flags, files, program = options(kernel, arch), sources(), ctypes.c_void_p()
-    text, start = files[kernel.source].encode(), time.perf_counter()
+    text, start = (kernel.prelude + files[kernel.source]).encode(), time.perf_counter()
     headers = len(files), _strings(list(files.values())), _strings(list(files))
     _call("nvrtcCreateProgram", ctypes.byref(program), text, b"kernel.cu", *headers)
     try:

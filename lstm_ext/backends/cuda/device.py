@@ -13,6 +13,7 @@ from lstm_ext import _native
 from lstm_ext.backends.cuda import planner
 from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
+from lstm_ext.backends.cuda.verdicts import Verdicts
 
 Chooser = Callable[[Problem, int, Gpu], Plan]
 
@@ -32,6 +33,11 @@ class Settings(NamedTuple):
     trial: bool  # an autotuning run, which must overwrite no input and keep nothing
 
 
+class Choice(NamedTuple):
+    target: _native.CudaTarget
+    plans: list[Plan]  # the first layer's, then any other for later layers
+
+
 class Device:
     def __init__(
         self,
@@ -40,15 +46,19 @@ class Device:
         blas: str,
         build: Callable[[Kernel, int], bytes],
         current_stream: Callable[[], int] = lambda: 0,
+        runs_trials: bool = False,
     ) -> None:
         """`driver` and `blas` name shared libraries. `build` compiles for an architecture."""
         self.native = _native.CudaDevice(driver, index)
         self.blas = _native.BlasLibrary(self.native, blas)
         self.current_stream = current_stream
+        self.verdicts = Verdicts(
+            self.native, current_stream, lambda: self.targets.clear(), runs_trials
+        )
         self.arch = 10 * self.native.major() + self.native.minor()
-        self.targets: dict[Hashable, _native.CudaTarget] = {}  # by all that a call's depends on
-        self.recurrence = lru_cache(maxsize=4096)(self._recurrence)
-        self.measured: dict[Hashable, _native.Recurrence] = {}  # by tuning.Shape
+        self.targets: dict[Hashable, Choice] = {}  # by all that a call's choice depends on
+        self.plans = lru_cache(maxsize=4096)(self._plans)
+        self.measured: dict[Hashable, Plan] = {}  # by tuning.Shape
         self._build = build
         self._choose: Chooser | None = None
         self._lock = threading.RLock()
@@ -56,11 +66,17 @@ class Device:
         self._support: dict[Dtype, _native.Support] = {}
         self._loaded: dict[Hashable, _native.Recurrence] = {}
 
+    def is_capturing(self) -> bool:
+        return self.native.is_capturing(self.current_stream())
+
+    def is_forced(self) -> bool:
+        return self._choose is not None
+
     def forget_choices(self) -> None:
         """Ask the planner again at the next call."""
         self.targets.clear()
         self.measured.clear()
-        self.recurrence.cache_clear()
+        self.plans.cache_clear()
 
     @contextmanager
     def choosing(self, choose: Chooser) -> Iterator[None]:
@@ -111,5 +127,8 @@ class Device:
             cubins = pool.map(lambda plan: self._build(plan.kernel(), self.arch), plans)
         return {p: self.load(p, gpu, cubin) for p, cubin in zip(plans, cubins, strict=True)}
 
-    def _recurrence(self, problem: Problem, batch: int, gpu: Gpu) -> _native.Recurrence:
-        return self.load((self._choose or planner.choose)(problem, batch, gpu), gpu)
+    def _plans(self, problem: Problem, batch: int, gpu: Gpu) -> list[Plan]:
+        """The planner's choice, then the best of each other family to fall back on."""
+        if self._choose:
+            return [self._choose(problem, batch, gpu)]
+        return [plan for plan, _ in planner.family_leaders(planner.ranked(problem, batch, gpu))]

@@ -12,6 +12,7 @@ class Kernel(NamedTuple):
     source: str
     macros: tuple[tuple[str, int | str], ...]
     arch_suffix: Literal["", "a"] = ""  # "a" for instructions that only one architecture has
+    prelude: str = ""  # generated source, which goes before the file's
 
     @property
     def name(self) -> str:

@@ -14,7 +14,6 @@ def clock(cuda, monkeypatch, tmp_path):
     """Lists the plans that were timed. Of each shape's, the last takes `last` ms and others 1."""
     monkeypatch.setenv("LSTM_EXT_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(autotuning, "LEADING_PLANS", 2)
     monkeypatch.setattr(autotuning, "HOPELESS", 1.2)
     measure = autotuning.measure
@@ -46,8 +45,7 @@ def call(cuda):
 
 
 def is_in_use(plan):
-    device = backend.open_device(0)
-    return device.load(plan, device.gpu("float32")) in device.measured.values()
+    return any(plan in choice.plans for choice in backend.open_device(0).targets.values())
 
 
 def test_trials_leave_the_results_and_gradients_right(clock, cuda):
@@ -93,7 +91,7 @@ def test_nothing_is_timed(clock, call, monkeypatch, reason):
         "off": (torch.backends.cudnn, "benchmark", False),
         "cudnn": (torch.backends.cudnn, "deterministic", True),
         "algorithms": (torch, "are_deterministic_algorithms_enabled", lambda: True),
-        "capture": (torch.cuda, "is_current_stream_capturing", lambda: True),
+        "capture": (backend.open_device(0), "is_capturing", lambda: True),
     }[reason]
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, value)

@@ -147,16 +147,14 @@ def test_forward_calls(sizes, both_ways, shape, expected, use):
     assert counts == expected
 
 
-def test_a_step_of_both_directions_is_one_gemm_and_one_launch(use, monkeypatch):
-    monkeypatch.setattr(
-        planner,
-        "choose",
-        lambda *a: next(plan for plan, _ in planner.ranked(*a) if plan.family == "cell+cublas"),
-    )
+def test_a_step_of_both_directions_is_one_gemm_and_one_launch(use):
+    def stepwise(*arguments):
+        return next(p for p, _ in planner.ranked(*arguments) if p.family == "cell+cublas")
+
     use(OWN_GEMM_CYCLES=0)
     lstm, totals = FusedLSTM(7, 21, bidirectional=True), []
     for steps in 8, 9:
-        with counting("launches", "gemms") as counts:
+        with backend.open_device(0).choosing(stepwise), counting("launches", "gemms") as counts:
             gradients(lstm, torch.randn(steps, 3, 7, requires_grad=True))
         totals.append(counts)
     assert [longer - shorter for shorter, longer in zip(*totals, strict=True)] == [2, 2]
@@ -195,6 +193,26 @@ def test_a_frozen_layer_packs_once_but_not_while_a_graph_is_captured(use):
     assert runs[3] == runs[4] == [2, 3, 0]
 
 
+@pytest.mark.parametrize("tied", ["weight_hh", "weight_ih"])
+def test_a_frozen_layer_with_one_weight_tied(tied, use):
+    """W_hh with the other direction's, under separate W_hr; W_ih with the next layer's."""
+    use(OWN_GEMM_CYCLES=0)
+    lstm, x = FusedLSTM(20, 21, 2, bidirectional=True, proj_size=10), torch.randn(6, 3, 20)
+    other = "l0_reverse" if tied == "weight_hh" else "l1"
+    setattr(lstm, f"{tied}_{other}", getattr(lstm, f"{tied}_l0"))
+    with torch.no_grad():
+        assert torch.equal(lstm_ext.freeze(lstm)(x)[0], lstm(x)[0])
+
+
+def test_a_frozen_layer_folds_its_projection_once_for_each_precision(use):
+    use(OWN_GEMM_CYCLES=0)
+    lstm, x = FusedLSTM(7, 21, proj_size=10), torch.randn(6, 3, 7)
+    frozen = lstm_ext.freeze(lstm)
+    for mode in "tf32", "float32":
+        with torch.no_grad(), accuracy.precision(mode):
+            assert torch.equal(frozen(x)[0], lstm(x)[0])
+
+
 def test_sorted_indices_that_are_no_permutation_stop_the_device(h100):
     lstm = FusedLSTM(7, 21)
     packed = pack_sequence([torch.randn(n, 7) for n in (2, 5, 3)], enforce_sorted=False)
@@ -215,6 +233,8 @@ def test_a_green_context_gets_plans_of_its_own(h100):
     with torch.no_grad():
         expected = lstm(x)[0]
         emulator.runtime().emulate_green_context(16)
+        torch.testing.assert_close(lstm(x)[0], expected, atol=4e-3, rtol=0)
+        emulator.runtime().emulate_capture(True)  # the stream may then not be asked for its context
         torch.testing.assert_close(lstm(x)[0], expected, atol=4e-3, rtol=0)
     gpu = h100.gpu("bfloat16")
     assert (gpu.sm_count, gpu.clusters) == (16, (8, 5, 4, 3, 2, 2, 2))

@@ -101,7 +101,7 @@ def test_a_new_length_compiles_nothing(cuda):
 
 def test_explain_names_the_kernel_and_the_reason(cuda):
     lstm, x = FusedLSTM(5, 64, 2, device=cuda), torch.randn(9, 3, 5, device=cuda)
-    lines = explain(lstm, x).splitlines()
+    lines = explain(lstm, x).splitlines()[2:]
     assert [line.split(":")[0].strip() for line in lines[1:]] == [
         f"{p}, {n}" for p in ("forward", "backward") for n in ("layer 0", "later layers")
     ]
