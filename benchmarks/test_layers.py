@@ -4,16 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from benchmarks import calls, serving, workloads
 from benchmarks.rows import BOTH_SETTINGS, USUAL, Row
 from benchmarks.workloads import DEVICE, Call, Workload
+
+
+def stock_lacks_autocast() -> bool:
+    """nn.LSTM raises under autocast where oneDNN has no bfloat16, as with AVX2 alone."""
+    has_onednn = DEVICE == "cpu" and torch.backends.mkldnn.is_available()
+    return has_onednn and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def row(group: str, w: Workload, setting: str = USUAL) -> Row:
     contenders = {"stock": partial(calls.stock, w), "ours": partial(calls.fused, w)}
     if group in ("options", "layer_norm", "states") or w.extra == "enable":
         contenders["plain call"] = partial(calls.fused, replace(w, extra=""))
-    if group in ("layer_norm", "states"):
+    if group in ("layer_norm", "states") or (w.extra == "autocast" and stock_lacks_autocast()):
         del contenders["stock"]
     if group == "gru":
         contenders["our LSTM"] = partial(calls.fused, replace(w, kind="LSTM"))

@@ -118,16 +118,16 @@ class Sample:
         def draw(scale, *shape):
             return (scale * torch.randn(shape)).to(dtype)
 
-        steps, batch, sides = case.steps, case.batch, 1 + case.bidirectional
+        steps, batch, directions = case.steps, case.batch, 1 + case.bidirectional
         output = case.proj or case.hidden
-        states = [(case.layers * sides, batch, width) for width in (output, case.hidden)]
+        states = [(case.layers * directions, batch, width) for width in (output, case.hidden)]
         states = states[: 1 if case.gru else 2]
         self.inputs = {"x": draw(case.input_scale, steps, batch, case.input)}
         if case.state:
             self.inputs |= {
                 n: draw(case.state_scale, *s) for n, s in zip(("h0", "c0"), states, strict=False)
             }
-        results = [(steps, batch, sides * output), *states]
+        results = [(steps, batch, directions * output), *states]
         if case.every_step:  # layers and directions side by side
             results = [(steps, batch, count * width) for count, _, width in states]
         self.incoming = [draw(case.gradient_scale, *shape) for shape in results]
@@ -175,8 +175,8 @@ class Sample:
             torch.manual_seed(self.seed)
             keep = torch.rand(self.mask_shape, device=device).cpu() >= case.recurrent_dropout
             masks = keep.to(dtype) / (1 - case.recurrent_dropout or 1)
-        names, sides = self.module._flat_weights_names, []
-        lstm_options = {"forget_gate": case.forget_gate, "observe": sides.append}
+        names, directions = self.module._flat_weights_names, []
+        lstm_options = {"forget_gate": case.forget_gate, "observe": directions.append}
         y, state = (reference.gru if case.gru else reference.lstm)(
             leaves["x"],
             group_weights(self.module.fused_config(), [leaves[name] for name in names]),
@@ -190,8 +190,8 @@ class Sample:
             **({} if case.gru else lstm_options),
         )
         if case.every_step:
-            h = torch.cat([torch.stack([step.h for step in steps]) for steps in sides], -1)
-            c = torch.cat([torch.stack([step.c for step in steps]) for steps in sides], -1)
+            h = torch.cat([torch.stack([step.h for step in steps]) for steps in directions], -1)
+            c = torch.cat([torch.stack([step.c for step in steps]) for steps in directions], -1)
             return self._results((h, c), leaves)
         return self._results((y, *tensors_in(state)), leaves)
 
