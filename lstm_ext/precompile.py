@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 import torch
 
-from lstm_ext.backends.cuda import backend, cache, planner
+from lstm_ext.backends.cuda import backend, cache, calls, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.kernel import Kernel, support_kernel
 from lstm_ext.backends.cuda.plan import Dtype, Gpu
@@ -69,7 +69,7 @@ def needed_kernels(
         (False, True), (False, True), {False, dtype == torch.float32}, {True, arguments.cell}
     ):
         config = module.train(training).fused_config()
-        problems = backend.problems(config, dtype, backward, exact, one_step, *rows)
+        problems = calls.problems(config, dtype, backward, exact, one_step, *rows)
         for problem, batch, gpu in product(problems, arguments.batch, gpus):
             yield planner.choose(problem, batch, gpu).kernel()
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lstm_ext.backends import cpu
-from lstm_ext.backends.cuda import backend, compiler, planner
+from lstm_ext.backends.cuda import backend, calls, compiler, planner
 from lstm_ext.backends.cuda.plan import Gpu, Plan, Problem
 from lstm_ext.backends.cuda.verdicts import KernelWarning
 from lstm_ext.check import accuracy, cases
@@ -55,7 +55,7 @@ def machine(device: str) -> str:
 def _problem(case: Case, backward: bool) -> Problem:
     config, dtype = case.layer("meta").fused_config(), accuracy.MODES[case.mode]
     rows = False, case.ragged, case.ragged
-    return backend.problems(config, dtype, backward, case.mode == "float32", False, *rows)[0]
+    return calls.problems(config, dtype, backward, case.mode == "float32", False, *rows)[0]
 
 
 def leaders(case: Case, gpu: Gpu) -> dict[str, float]:

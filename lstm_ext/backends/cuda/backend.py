@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, partial
-from typing import Any, cast
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import autotuning, planner
 from lstm_ext.backends.cuda import cache as disk_cache
+from lstm_ext.backends.cuda.calls import is_exact, problems_of
 from lstm_ext.backends.cuda.device import Choice, Device, Settings
 from lstm_ext.backends.cuda.plan import Dtype, Gpu, Plan, Problem
 from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.core import system, torch_private
 from lstm_ext.core.call import Call, one_layer
-from lstm_ext.core.config import (
-    Config,
-    directions,
-    layer_input_size,
-    output_size,
-)
 
 # With save_memory, the gates and their operands are recomputed about this much at a time.
 CHUNK_BYTES = 32 << 20
@@ -52,31 +46,51 @@ def open_device(index: int) -> Device:
 
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
     """Call `native` with a target. In forward, the last argument is where it saves for backward."""
-    device = open_device(call.device.index)
-    stream = device.current_stream()
-    sm_count = device.native.enter(stream)
-    if not sm_count:  # another GPU is current
-        with torch.cuda.device(call.device):
-            return run(call, backward, native, *arguments)
     exact = is_exact(call.dtype, not call.config.is_cell)
     saves = not backward and arguments[-1] is not None
-    key = call, backward, saves, exact, stream, sm_count, autotuning.is_wanted()
-    choice = device.targets.get(key)
-    if choice is None:
+
+    def choose(device: Device) -> Choice:
         # The two passes share what forward saves, so either both run on kernels or neither does.
         if (saves or backward) and device.verdicts.runs_trials and not device.is_forced():
             _admitted_plans(device, call, not backward)
-        choice = _choose(device, call, backward, lambda target: native(target, *arguments))
+        return _choose(device, call, backward, lambda target: native(target, *arguments))
+
+    key = call, backward, saves, exact, autotuning.is_wanted()
+    return serve(call.device, key, choose, native, arguments)
+
+
+def serve(
+    place: torch.device,
+    key: Hashable,
+    choose: Callable[[Device], Choice],
+    native: Callable[..., Any],
+    arguments: Sequence[Any],
+) -> Any:
+    """Call `native` with the target that `choose` gives for this key on the current stream."""
+    device = open_device(place.index)
+    stream = device.current_stream()
+    sm_count = device.native.enter(stream)
+    if not sm_count:  # another GPU is current
+        with torch.cuda.device(place):
+            return serve(place, key, choose, native, arguments)
+    choice = device.targets.get((key, stream, sm_count))
+    if choice is None:
+        choice = choose(device)
         if len(device.targets) >= _MOST_TARGETS:
             device.targets.clear()
         if not device.is_capturing():  # which puts off trials and autotuning
-            device.targets[key] = choice
+            device.targets[key, stream, sm_count] = choice
     try:
         return native(choice.target, *arguments)
     except _native.LaunchRefused as refusal:
         for plan in choice.plans:
-            device.verdicts.set_aside(plan, _name_of(plan), str(refusal))
-    return run(call, backward, native, *arguments)
+            device.verdicts.set_aside(plan, name_of(plan), str(refusal))
+    return serve(place, key, choose, native, arguments)
+
+
+def admit_support(device: Device, dtype: Dtype) -> None:
+    if not device.verdicts.admit(dtype, f"{dtype} support kernels", lambda: device.support(dtype)):
+        raise NoKernelError(f"lstm_ext has set aside its {dtype} support kernels")
 
 
 def _choose(
@@ -86,15 +100,14 @@ def _choose(
     if autotuning.is_wanted():
         for layer in range(len(plans)):
             plans[layer] = _autotuned(device, call, layer, plans, run_on)
-    return Choice(_target_of(device, plans), plans)
+    return Choice(target_of(device, plans), plans)
 
 
 def _admitted_plans(device: Device, call: Call, backward: bool) -> list[Plan]:
     """For each of the call's problems, the best plan that is not set aside."""
     layers = list(dict.fromkeys(problems_of(call, backward)))
     dtype, plans = layers[0].dtype, []
-    if not device.verdicts.admit(dtype, f"{dtype} support kernels", lambda: device.support(dtype)):
-        raise NoKernelError(f"lstm_ext has set aside its {dtype} support kernels")
+    admit_support(device, dtype)
     for layer, problem in enumerate(layers):
         offered = device.plans(problem, call.batch, device.gpu(dtype))
         if (plan := next((p for p in offered if _admit(device, call, layer, p)), None)) is None:
@@ -115,7 +128,7 @@ def _admit(device: Device, call: Call, layer: int, plan: Plan) -> bool:
 
     def run_pass(_: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return native(_target_of(device, [by_pass[backward]]), *arguments)
+            return native(target_of(device, [by_pass[backward]]), *arguments)
         except _native.LaunchRefused as refusal:
             if by_pass[backward] is plan:
                 raise
@@ -126,13 +139,13 @@ def _admit(device: Device, call: Call, layer: int, plan: Plan) -> bool:
 
     load = partial(device.load, plan, gpu)
     try:
-        return device.verdicts.admit(plan, _name_of(plan), load, faults, variant) is not None
+        return device.verdicts.admit(plan, name_of(plan), load, faults, variant) is not None
     except NoKernelError as refusal:  # of the forward kernel, in a backward kernel's trial
-        device.verdicts.set_aside(by_pass[False], _name_of(by_pass[False]), str(refusal))
+        device.verdicts.set_aside(by_pass[False], name_of(by_pass[False]), str(refusal))
     return _admit(device, call, layer, plan)
 
 
-def _name_of(plan: Plan) -> str:
+def name_of(plan: Plan) -> str:
     facts = (
         name if v is True else f"{name}={v}" for name, v in plan.problem._asdict().items() if v
     )
@@ -158,7 +171,7 @@ def _autotuned(
             device.load_all(rivals, gpu)
         attempts: dict[Plan, Callable[[], object]] = {
             plan: partial(
-                run_on, _target_of(device, [*plans[:layer], plan, *plans[layer + 1 :]], True)
+                run_on, target_of(device, [*plans[:layer], plan, *plans[layer + 1 :]], True)
             )
             for plan in rivals
             if _admit(device, call, layer, plan)
@@ -172,7 +185,7 @@ def _shape_of(call: Call, problem: Problem, gpu: Gpu) -> autotuning.Shape:
     return autotuning.Shape(problem, call.batch, call.steps.bit_length(), gpu)
 
 
-def _target_of(device: Device, plans: list[Plan], trial: bool = False) -> _native.CudaTarget:
+def target_of(device: Device, plans: list[Plan], trial: bool = False) -> _native.CudaTarget:
     gpu = device.gpu(plans[0].problem.dtype)
     return make_target(device, {plan.problem: device.load(plan, gpu) for plan in plans}, trial)
 
@@ -190,72 +203,6 @@ def make_target(device: Device, kernels: Kernels, trial: bool = False) -> _nativ
         device.current_stream(),
         Settings(first.exact or old, sm_count, CHUNK_BYTES, CALL_BYTES, OWN_GEMM_CYCLES, trial),
     )
-
-
-def is_exact(dtype: torch.dtype, on_cudnn: bool) -> bool:
-    """Whether float32 may not use TF32. `on_cudnn` says that torch would give the call to cuDNN."""
-    if dtype is not torch.float32:
-        return False
-    on_cudnn = on_cudnn and torch_private.cudnn_enabled()
-    switch = torch_private.fp32_precision("cuda", "rnn" if on_cudnn else "matmul")
-    return switch != "tf32" or _tf32_is_overridden()
-
-
-@cache
-def _tf32_is_overridden() -> bool:
-    """NVIDIA's libraries read this once too."""
-    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
-
-
-def problems_of(call: Call, backward: bool) -> list[Problem]:
-    rows = call.packed, call.has_lengths, call.has_resets
-    return problems(
-        call.config,
-        call.dtype,
-        backward,
-        is_exact(call.dtype, not call.config.is_cell),
-        call.steps == 1,
-        *rows,
-        call.every_step,
-    )
-
-
-@lru_cache(maxsize=1024)
-def problems(
-    config: Config,
-    dtype: torch.dtype,
-    backward: bool,
-    exact: bool,
-    one_step: bool,
-    packed: bool,
-    lengths: bool,
-    resets: bool,
-    states: bool = False,
-) -> list[Problem]:
-    """The first layer's problem, then that of all later layers if there are any."""
-    return [
-        Problem(
-            backward=backward,
-            dtype=cast(Dtype, str(dtype).removeprefix("torch.")),
-            input=0 if backward else layer_input_size(config, layer),
-            hidden=config.hidden_size,
-            output=output_size(config),
-            directions=directions(config),
-            exact=exact,
-            one_step=one_step,
-            packed=packed,
-            ragged=packed or lengths,
-            resets=resets,
-            dropout=config.recurrent_dropout > 0,
-            peephole=config.peephole,
-            forget_gate=config.forget_gate,
-            kind=config.kind,
-            layer_norm=config.layer_norm,
-            states=states,
-            fills_h_prev=backward and not config.save_memory and not config.proj_size,
-        )
-        for layer in range(min(2, config.num_layers))
-    ]
 
 
 def properties(index: int, dtype: Dtype) -> Gpu:

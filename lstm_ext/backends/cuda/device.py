@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lstm_ext import _native
 from lstm_ext.backends.cuda import planner
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
 
 
 class Choice(NamedTuple):
-    target: _native.CudaTarget
+    target: Any  # what the native pass runs on
     plans: list[Plan]  # the first layer's, then any other for later layers
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lstm_ext import FusedLSTM, precompile
-from lstm_ext.backends.cuda import backend, cache, compiler, planner
+from lstm_ext.backends.cuda import cache, calls, compiler, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.kernel import support_kernel
 
@@ -24,11 +24,9 @@ def directory(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, compile_kernel = [], compiler.compile_kernel
-    monkeypatch.setattr(
-        compiler, "compile_kernel", lambda *a: calls.append(a) or compile_kernel(*a)
-    )
-    return calls
+    made, compile_kernel = [], compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *a: made.append(a) or compile_kernel(*a))
+    return made
 
 
 def test_compiles_once_into_a_private_directory(directory, compilations):
@@ -90,7 +88,7 @@ def test_precompile_covers_the_models_calls(compilations, capsys):
     assert f"{len(compilations)} kernels for sm_80" in capsys.readouterr().out
     config = FusedLSTM(5, 24, 2).fused_config()
     for backward in False, True:
-        for problem in backend.problems(config, torch.float16, backward, *[False] * 5):
+        for problem in calls.problems(config, torch.float16, backward, *[False] * 5):
             plan = planner.choose(problem, 4, GPUS["A100"])
             kernel = plan.kernel()
             assert cache.read(cache.path_of(kernel, 80))

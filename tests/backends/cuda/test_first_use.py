@@ -79,7 +79,7 @@ class Layer:
 
 
 def families(device):
-    return {key[1]: choice.plans[0].family for key, choice in device.targets.items()}
+    return {plans[0].problem.backward: plans[0].family for _, plans in device.targets.values()}
 
 
 def test_a_kernel_is_tried_once_for_each_card_and_driver(start, trials):

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import lstm_ext
 from lstm_ext import FusedLSTM
-from lstm_ext.backends.cuda import backend, planner
+from lstm_ext.backends.cuda import backend, calls, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.check.accuracy import MODES
 from tests import accuracy
@@ -84,7 +84,7 @@ def test_each_of_those_has_its_plans():
     for (family, options, mode), backward in product(EVERY_FAMILY, (False, True)):
         case = case_for(options, mode)
         facts = mode == "float32", False, case.packed, case.lengths, case.resets, case.every_step
-        (problem,) = backend.problems(case.module().fused_config(), MODES[mode], backward, *facts)
+        (problem,) = calls.problems(case.module().fused_config(), MODES[mode], backward, *facts)
         assert best_of(family, [plan for plan, _ in planner.ranked(problem, 19, GPUS["H100"])])
 
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 import lstm_ext
 from benchmarks.host import __main__ as benchmark
 from lstm_ext import FusedGRUCell, FusedLSTM, FusedLSTMCell
-from lstm_ext.backends.cuda import backend, planner
+from lstm_ext.backends.cuda import backend, calls, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from tests import accuracy, emulator
 from tests.cases import Case
@@ -172,7 +172,7 @@ def test_a_pass_allocates_its_scratch_once(use, monkeypatch):
 @pytest.mark.sampled(0)
 def test_calls_and_memory_on_the_workloads():
     (found,) = benchmark.measure([Path(lstm_ext.__file__).parents[1]], ["workloads", "options"])
-    assert sum(calls for calls, _, _ in found["workloads"].values()) <= 342
+    assert sum(count for count, _, _ in found["workloads"].values()) <= 342
     peaks = {name: megabytes for name, (_, _, megabytes) in found["options"].items()}
     assert max(peaks["lengths"], peaks["resets"]) < 1.01 * peaks["plain"]
 
@@ -260,7 +260,7 @@ def test_bfloat16_on_sm_75_never_asks_cublas(monkeypatch):
 )
 def test_float32_is_true_wherever_stocks_is(cudnn, matmul, override, exact, h100, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
-    monkeypatch.setattr(backend, "_tf32_is_overridden", backend._tf32_is_overridden.__wrapped__)
+    monkeypatch.setattr(calls, "_tf32_is_overridden", calls._tf32_is_overridden.__wrapped__)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override or "")
     lstm, x = FusedLSTM(7, 21), torch.randn(6, 23, 7)
     with accuracy.precision("tf32"), torch.no_grad():

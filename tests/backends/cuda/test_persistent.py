@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lstm_ext.backends.cuda import backend, planner
+from lstm_ext.backends.cuda import calls, planner
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.core.config import Config
 from tests import accuracy, emulator
@@ -103,7 +103,7 @@ def test_the_emulator_catches_producers_that_do_not_wait(use, monkeypatch):
 def planned(config, dtype, batch, training=True, one_step=False, extra=""):
     for backward in range(1 + training):
         rows = extra == "packed", False, extra == "resets"
-        for problem in backend.problems(config, dtype, bool(backward), False, one_step, *rows):
+        for problem in calls.problems(config, dtype, bool(backward), False, one_step, *rows):
             yield planner.choose(problem, batch, H100)
 
 
