@@ -1,5 +1,6 @@
 """Turns each module's `rows(shapes)` into a benchmark for every row, pass and contender."""
 
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks import report
 from benchmarks.workloads import DEVICE, Call, Workload
 from lstm_ext import check
 
+os.environ["PYTHONWARNINGS"] = "error:lstm_ext has set aside"  # pytest.ini's rule, for subprocesses
 _MEASURED = pytest.StashKey[list[BenchmarkFixture]]()
 
 

@@ -18,6 +18,8 @@ from tests import emulator, sampling
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
+# A CUDA kernel that is set aside fails a test, in its subprocesses too.
+os.environ["PYTHONWARNINGS"] = "error:lstm_ext has set aside"
 
 # Workers that each spin on every core slow one another several times over.
 if "PYTEST_XDIST_WORKER" in os.environ:

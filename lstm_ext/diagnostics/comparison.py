@@ -1,7 +1,6 @@
 """Runs a job with torch's recurrent layers and with ours, and says what was gained."""
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -84,9 +83,7 @@ def compare(fn: Callable[[], Any], *, seconds: float = 3.0) -> Comparison:
         first, torch_peak = _replayed(job, TORCH, device)
         ours, peak = _replayed(job, OURS, device)
         drift = replay.largest_difference(first, _replayed(job, TORCH, device)[0])
-        sides = {side: partial(_using, side) for side in SIDES}
-        calls = dict.fromkeys(SIDES, job)
-        whole = stopwatch.medians(calls, device, seconds / 3, sides, warm_up_calls=0, least_turns=3)
+        whole = _in_turns(dict.fromkeys(SIDES, job), device, seconds * 2 / 3, least_turns=3)
         profiles = _profile(job, device, seconds / 3)
 
     rows, layers = _by_layer(profiles)
@@ -127,6 +124,13 @@ def _using(side: str) -> Iterator[None]:
         observer.use_torch = earlier
 
 
+def _in_turns(
+    calls: dict[str, Callable[[], Any]], device: str, seconds: float, least_turns: int
+) -> dict[str, float]:
+    sides = {side: partial(_using, side) for side in SIDES}
+    return stopwatch.medians(calls, device, seconds / 2, sides, 0, least_turns)
+
+
 def _replayed(job: Callable[[], Any], side: str, device: str) -> tuple[list[Any], int | None]:
     """What the job returns, and its peak memory on a GPU."""
     if device == "cuda":
@@ -144,15 +148,16 @@ class _Profile(NamedTuple):
 def _profile(job: Callable[[], Any], device: str, seconds: float) -> dict[str, list[_Profile]]:
     """These runs are apart from those that time the whole job, since recording slows it."""
     profiles: dict[str, list[_Profile]] = {side: [] for side in SIDES}
-    deadline = time.perf_counter() + seconds
-    while not profiles[OURS] or time.perf_counter() < deadline:
-        for side in SIDES:
-            with _using(side), recording(recorder := Recorder()):
-                elapsed = stopwatch.seconds_of(job, device)
-            usages = list(recorder.usages.values())
-            recurrent = sum(usage.timer.seconds() for usage in usages)
-            share = recurrent / max(elapsed - recorder.overhead, recurrent, 1e-9)
-            profiles[side].append(_Profile(usages, share))
+
+    def record(side: str) -> None:
+        with recording(recorder := Recorder()):
+            elapsed = stopwatch.seconds_of(job, device)
+        usages = list(recorder.usages.values())
+        recurrent = sum(usage.timer.seconds() for usage in usages)
+        share = recurrent / max(elapsed - recorder.overhead, recurrent, 1e-9)
+        profiles[side].append(_Profile(usages, share))
+
+    _in_turns({side: partial(record, side) for side in SIDES}, device, seconds, least_turns=1)
     return profiles
 
 

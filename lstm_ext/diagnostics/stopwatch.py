@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-TURN_SECONDS = 0.02
+USUAL_TURNS = 5
 
 
 def seconds_of(call: Callable[[], Any], device: str) -> float:
@@ -26,7 +26,7 @@ def medians(
     seconds_each: float,
     surroundings: Mapping[str, Callable[[], AbstractContextManager[Any]]] | None = None,
     warm_up_calls: int = 3,
-    least_turns: int = 5,
+    least_turns: int = USUAL_TURNS,
 ) -> dict[str, float]:
     """Each call's median seconds. `surroundings` are entered for a call's turns, untimed."""
 
@@ -37,7 +37,7 @@ def medians(
             found = [seconds_of(calls[name], device)]
             while time.perf_counter() < end:
                 found.append(seconds_of(calls[name], device))
-        return found
+        return found[1:] or found  # the first finds caches and heap as the other call left them
 
     for name in [*calls] * warm_up_calls:
         take_turn(name, 0)
@@ -46,5 +46,5 @@ def medians(
     while turns < least_turns or time.perf_counter() < deadline:
         turns += 1
         for name in calls:
-            samples[name] += take_turn(name, min(TURN_SECONDS, seconds_each / least_turns))
+            samples[name] += take_turn(name, seconds_each / USUAL_TURNS)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
