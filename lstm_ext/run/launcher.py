@@ -12,9 +12,10 @@ from typing import NoReturn
 
 from lstm_ext.core import system
 
-USAGE = """usage: python -m lstm_ext.run (script.py | -m module) [arguments]
+USAGE = """usage: python -m lstm_ext.run [--report] (script.py | -m module) [arguments]
 
-Runs a program, and the Python processes that it starts, under lstm_ext.enable()."""
+Runs a program, and the Python processes that it starts, under lstm_ext.enable().
+With --report, each of them ends by saying which recurrent calls were served and which were not."""
 
 _OWN_OPTION = r"-?m\0?lstm_ext\.run$"
 
@@ -40,6 +41,9 @@ def launch_if_asked() -> None:
 
 def main() -> NoReturn:
     arguments = sys.argv[1:]
+    if arguments[:1] == ["--report"]:
+        os.environ["LSTM_EXT_REPORT"] = "1"
+        del arguments[0]
     if not arguments:
         sys.exit(USAGE)
     if arguments[0] in ("-h", "--help"):

@@ -4,8 +4,15 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
 HERE = Path(__file__).parent
+
+
+def enable(package: ModuleType) -> None:
+    package.enable()
+    if os.environ.get("LSTM_EXT_REPORT"):
+        importlib.import_module("lstm_ext.diagnostics.report").start()
 
 
 def enable_when_torch_is_imported() -> None:
@@ -14,7 +21,7 @@ def enable_when_torch_is_imported() -> None:
     sys.path.append(str(HERE.parents[2]))  # a checkout need not be installed
     # Two hooks, since the program may be importing torch by way of lstm_ext.
     wrapt.register_post_import_hook(lambda _: importlib.import_module("lstm_ext"), "torch")
-    wrapt.register_post_import_hook(lambda package: package.enable(), "lstm_ext")
+    wrapt.register_post_import_hook(enable, "lstm_ext")
 
 
 def run_the_sitecustomize_that_this_hides() -> None:
