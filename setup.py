@@ -57,7 +57,10 @@ def link_flags() -> str:
     if PLATFORM == "win-amd64":
         folder = Path(sys.base_prefix, "libs")
         return f"-L{quote(folder)} -lpython{sysconfig.get_config_var('py_version_nodot')}"
-    return "-undefined dynamic_lookup" if PLATFORM == "macos" else "-ldl -pthread"
+    if PLATFORM == "macos":
+        return "-undefined dynamic_lookup"
+    # Zig links its own C++ library in, whose exceptions do not mix with those of torch's.
+    return "-ldl -pthread" if OWN_COMPILER else "-Wl,-Bsymbolic"
 
 
 def translation_units() -> dict[str, tuple[Path, str]]:

@@ -16,7 +16,8 @@ from typing import Any, BinaryIO, NoReturn
 def processor_name() -> str:
     import torch
 
-    return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    name = torch.cpu.get_capabilities().get("cpu_name") or "Unknown"
+    return platform.machine() if name == "Unknown" else name
 
 
 def cuda_libraries() -> tuple[str, str]:
