@@ -13,6 +13,9 @@ void bind(py::module_& module);
 namespace cuda {
 void bind(py::module_& module);
 }
+namespace scan {
+void bind(py::module_& module);
+}
 
 PYBIND11_MODULE(_native, module) {
   find_torch();
@@ -35,6 +38,7 @@ PYBIND11_MODULE(_native, module) {
       .def("backward", &Passes::backward);
 
   cpu::bind(module);
+  scan::bind(module);
 #ifndef NO_CUDA
   cuda::bind(module);
 #endif

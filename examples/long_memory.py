@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from training import DEVICE, Parser, integer_in, plot_losses, save_plot, train
 
-from lstm_ext import FusedLSTM
+from lstm_ext import FusedLSTM, FusedRNN, scan
 
 HIDDEN = 32
 MARKED_SPAN = 20  # both marks fall in these first steps, and the lag follows
@@ -46,11 +46,14 @@ class Jordan(nn.Module):
         self.from_context = nn.Linear(1, HIDDEN, bias=False)
         self.answer = nn.Linear(HIDDEN, 1)
 
+    def step(self, x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        _, context = state
+        output = self.answer(torch.tanh(self.from_input(x) + self.from_context(context)))
+        return output, 0.5 * context + output
+
     def forward(self, sequences: Tensor) -> Tensor:
-        context = sequences.new_zeros(sequences.shape[1], 1)
-        for drive in self.from_input(sequences):
-            output = self.answer(torch.tanh(drive + self.from_context(context)))
-            context = 0.5 * context + output
+        zeros = sequences.new_zeros(sequences.shape[1], 1)
+        _, (output, _) = scan(self.step, sequences, (zeros, zeros))
         return output.squeeze(-1)
 
 
@@ -88,7 +91,7 @@ def main() -> None:
     options = parser.parse()
     fused = partial(lstm_adder, FusedLSTM, options.gate_bias)
     builders: dict[str, Callable[[], nn.Module]] = {
-        "Elman RNN": lambda: Adder(nn.RNN(2, HIDDEN)),
+        "Elman RNN": lambda: Adder(FusedRNN(2, HIDDEN)),
         "Jordan RNN": Jordan,
         "1997 LSTM": partial(fused, forget_gate=False),
         "forget-gate LSTM": fused,

@@ -20,6 +20,7 @@ from lstm_ext.modules import (
     FusedRNNCell,
 )
 from lstm_ext.reference import Gates
+from lstm_ext.scanning.call import scan
 
 __all__ = [
     "FusedGRU",
@@ -38,5 +39,6 @@ __all__ = [
     "functional",
     "fuse",
     "reference",
+    "scan",
     "unfuse",
 ]

@@ -44,7 +44,8 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Target::Target(const std::string& instruction_set, int threads, bool vnni) {
+Target::Target(const std::string& instruction_set, int threads, bool vnni)
+    : instruction_set_(instruction_set) {
   for (const Build& build : runnable_builds()) {
     if (build.name != instruction_set) continue;
     kernels_ = build.kernels;

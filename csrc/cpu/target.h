@@ -32,6 +32,9 @@ class Target final : public lstm::Target, Backend {
     pass(stack, backend);
   }
 
+  const std::string& instruction_set() const { return instruction_set_; }
+  Processor processor() const { return processor_; }
+
   Buffer allocate(i64 elements, Dtype dtype) override;
   const i64* share(const std::vector<i64>& table) override { return table.data(); }
   void copy(const MaskedCopy& copy) override { kernels_->copy(copy); }
@@ -39,6 +42,7 @@ class Target final : public lstm::Target, Backend {
   void backward(const Layer& layer, int) override { kernels_->backward(layer, processor_); }
 
  private:
+  std::string instruction_set_;
   const Kernels* kernels_;
   Processor processor_;
 };

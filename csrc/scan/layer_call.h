@@ -17,7 +17,7 @@ inline Call call_of(const Layer& layer, bool backward, Array second_dx) {
   for (int index = 0; index < layer.directions; ++index) {
     const Direction& d = layer.direction[index];
     const Tokens x{layer.x, layer.x_strides, layer.input};
-    const Tokens saved = tokens(d.gates, layer.gate_width(), layer.gate_width());
+    const Tokens saved = tokens(d.gates, layer.gate_width(), layer.gate_stride());
     Operands& o = call.direction[index];
     o.reverse = d.reverse;
     o.keep = d.keep;

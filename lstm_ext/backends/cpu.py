@@ -22,8 +22,12 @@ _AMX_MIN_ROWS, _AMX_MIN_FUSED_STEP, _AMX_MIN_LOOP_STEP = 8, 1 << 20, 1 << 24
 _target = cache(_native.CpuTarget)
 
 
+def target() -> _native.CpuTarget:
+    return _target(instruction_set, torch.get_num_threads(), allow_vnni)
+
+
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
-    return native(_target(instruction_set, torch.get_num_threads(), allow_vnni), *arguments)
+    return native(target(), *arguments)
 
 
 def describe(call: Call) -> list[str]:

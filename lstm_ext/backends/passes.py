@@ -14,6 +14,7 @@ from lstm_ext.backends.cuda import backend as cuda
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call, Outputs, Rows, Shape, Tensors, state_shapes, token_shape
 from lstm_ext.core.config import cell_kind, directions, output_size, weight_fields, weight_shapes
+from lstm_ext.scanning import elman
 
 DTYPES = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 NO_ROWS = Rows()
@@ -23,11 +24,18 @@ _PART_ALIGNMENT = 128  # elements
 
 
 def backend_for(call: Call) -> ModuleType | None:
-    if call.dtype not in DTYPES or cell_kind(call.config).weight_blocks == 1:
+    if call.dtype not in DTYPES:
         return None
+    if _is_elman(call):
+        return elman if elman.supports(call) else None
     if call.device.type == "cpu":
         return cpu
     return cuda if call.device.type == "cuda" and cuda.supports(call.device.index) else None
+
+
+def _is_elman(call: Call) -> bool:
+    """Whether the cell is a step program, and not built into the kernels."""
+    return cell_kind(call.config).weight_blocks == 1
 
 
 def saved_shapes(call: Call) -> dict[str, Shape]:
@@ -38,12 +46,13 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     """
     config, tokens = call.config, token_shape(call)
     count, hidden = config.num_layers * directions(config), config.hidden_size
-    shapes: dict[str, Shape] = {"cells": (count, *tokens, hidden)}
-    if not config.save_memory:
+    shapes: dict[str, Shape] = {} if _is_elman(call) else {"cells": (count, *tokens, hidden)}
+    recomputes = config.save_memory and not _is_elman(call)
+    if not recomputes:
         width = (8 if config.layer_norm else 4) * hidden
         shapes["gates"] = config.num_layers, *tokens, directions(config), width
     # The inner layers' outputs are the others' inputs. Recomputing the gates takes the last too.
-    if outputs := config.num_layers - (not config.save_memory):
+    if outputs := config.num_layers - (not recomputes):
         shapes["outputs"] = outputs, *tokens, directions(config) * output_size(config)
     if call.has_state:  # a cell's c_0 is its `cells`
         names = ["h0"] + ["c0"] * (cell_kind(config).has_cell_state and not config.is_cell)
@@ -126,7 +135,7 @@ class Passes(Layout):
     ) -> None:
         """With a frozen layer's `packed` weights and their `store`, the inputs have no weights."""
         super().__init__(call)
-        self.on_cpu = call.device.type == "cpu"
+        self.on_cpu, self.is_elman = call.device.type == "cpu", _is_elman(call)
         self.is_empty = not (call.batch and call.config.hidden_size)
         native = _native.Passes(
             call,
@@ -151,7 +160,7 @@ class Passes(Layout):
         """`inputs` is x, h_0, c_0 and the flat weights."""
         outputs = self.allocate_results(inputs[0])  # type: ignore[arg-type]
         if not self.is_empty:
-            backend = cpu if self.on_cpu else cuda
+            backend = elman if self.is_elman else cpu if self.on_cpu else cuda
             given = None if rows is NO_ROWS else rows
             backend.run(self.call, False, self._forward, given, inputs, outputs, saved)
         return outputs
@@ -178,7 +187,7 @@ class Passes(Layout):
         gradients = self.allocate_gradients(saved, needed)
         if self.is_empty:
             return [None if gradient is None else gradient.zero_() for gradient in gradients]
-        backend = cpu if self.on_cpu else cuda
+        backend = elman if self.is_elman else cpu if self.on_cpu else cuda
         arguments = None if rows is NO_ROWS else rows, inputs, saved, incoming, gradients, last_use
         backend.run(self.call, True, self._backward, *arguments)
         return gradients

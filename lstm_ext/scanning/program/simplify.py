@@ -2,54 +2,34 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from lstm_ext.scanning.program.builder import Builder, Value
 from lstm_ext.scanning.program.ir import Node, reachable
 from lstm_ext.scanning.program.operations import OPERATIONS
-from lstm_ext.scanning.program.stages import earliest_stages
 
 Graph = tuple[tuple[Node, ...], tuple[int, ...]]  # nodes, and those that are the next states
 
 
-class MergedWeight(NamedTuple):
-    """A block-diagonal matrix. Each block is some of the original weights, one above the other."""
-
-    blocks: tuple[tuple[int, ...], ...]
-
-
-def merge_gemms(graph: Graph, whole_stages: bool) -> tuple[Graph, list[MergedWeight]]:
-    """One GEMM for each operand, or with `whole_stages` one for all the operands of a stage."""
+def merge_gemms(graph: Graph) -> tuple[Graph, list[tuple[int, ...]]]:
+    """One GEMM for each operand. Each new weight is some of the old, one above the other."""
     nodes, roots = graph
-    stages, live = earliest_stages(nodes), reachable(nodes, roots)
-    groups: dict[tuple[int, int], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    live, by_operand = reachable(nodes, roots), defaultdict(list)
     for index in live:
         if nodes[index].op == "gemm":
-            operand = nodes[index].args[0]
-            joins_stage = whole_stages and stages[index] > 0
-            groups[stages[index], -1 if joins_stage else operand][operand].append(index)
+            by_operand[nodes[index].args[0]].append(index)
 
-    builder, weights = Builder(), []
+    builder, weights = Builder(), list[tuple[int, ...]]()
     copied: dict[int, Value] = {}
-
-    def copy_row_wise(stage: int) -> None:
-        for index in live:
-            node = nodes[index]
-            is_ready = index not in copied and all(arg in copied for arg in node.args)
-            if is_ready and stages[index] <= stage and node.op != "gemm":
-                copied[index] = builder.copy(node, [copied[arg] for arg in node.args])
-
-    for (stage, _), by_operand in sorted(groups.items()):
-        copy_row_wise(stage)
-        gemms = [index for indices in by_operand.values() for index in indices]
-        operands = builder.join(copied[operand] for operand in by_operand)
-        result, start = operands.whole("gemm", sum(nodes[i].width for i in gemms), len(weights)), 0
-        for index in gemms:
-            copied[index] = result.columns(start, nodes[index].width)
-            start += nodes[index].width
-        blocks = tuple(tuple(nodes[i].detail for i in indices) for indices in by_operand.values())
-        weights.append(MergedWeight(blocks))
-    copy_row_wise(max(stages))
+    for index in live:
+        if index not in copied:
+            copied[index] = builder.copy(nodes[index], [copied[arg] for arg in nodes[index].args])
+        if gemms := by_operand.get(index):
+            start, width = 0, sum(nodes[gemm].width for gemm in gemms)
+            result = copied[index].whole("gemm", width, len(weights))
+            weights.append(tuple(nodes[gemm].detail for gemm in gemms))
+            for gemm in gemms:
+                copied[gemm] = result.columns(start, nodes[gemm].width)
+                start += nodes[gemm].width
     return _finished(builder, [copied[root] for root in roots]), weights
 
 

@@ -14,7 +14,7 @@ from lstm_ext.scanning.program.ir import (
 )
 
 
-def earliest_stages(nodes: Sequence[Node]) -> list[int]:
+def _earliest_stages(nodes: Sequence[Node]) -> list[int]:
     """For each node, the most GEMMs on a path to it. Those on an input do not count."""
     stages: list[int] = []
     for node in nodes:
@@ -30,9 +30,9 @@ def arrange(
     sums: Sequence[Store] = (),
     weight_gradients: Sequence[WeightGradient] = (),
 ) -> Pass:
-    earliest = earliest_stages(nodes)
+    earliest = _earliest_stages(nodes)
     read = {arg for node in nodes for arg in node.args} | {*carried}
-    read |= {store.node for store in sums}
+    read |= {store.node for store in sums} | {i for p in weight_gradients for i in p[1:]}
     for store in outputs:
         if sum(other.tensor == store.tensor or other.node == store.node for other in outputs) > 1:
             read.add(store.node)

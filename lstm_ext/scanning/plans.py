@@ -1,0 +1,129 @@
+"""Records a cell's first steps, and finds the program for them.
+
+Every call records, so nothing is ever stale: the recording is the key of the cache.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lstm_ext.scanning import torch_private
+from lstm_ext.scanning.arguments import FlatCell
+from lstm_ext.scanning.loop import Loop
+from lstm_ext.scanning.program.ir import Program
+from lstm_ext.scanning.program.passes import program_of
+from lstm_ext.scanning.tracing.lowering import Lowered, lower
+from lstm_ext.scanning.tracing.recorder import Recorder
+from lstm_ext.scanning.tracing.trace import INVARIANT, STATE, Trace, Unfusable, name_of
+
+_CHANGES = "its first two steps differ in more than the input and the state, as when it counts them"
+
+
+class Plan:
+    """All that calls with the same trace share."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.draws = any(entry.is_draw for entry in trace.entries)
+        # By the cell's code, once its second step has matched its first: the states' dtypes,
+        # which autocast may have changed, or why it is not fused.
+        self.verdicts: dict[Any, list[torch.dtype] | str] = {}
+        self._programs: dict[tuple[bool, ...], Program] = {}
+        self.failure: Unfusable | None = None
+        try:
+            self.lowered = lower(trace)
+        except Unfusable as error:
+            self.failure = error.with_traceback(None)
+
+    def program(self, needed: tuple[bool, ...]) -> Program:
+        if needed not in self._programs:
+            step, *_, dtype, weight_dtype = self.lowered
+            self._programs[needed] = program_of(step, dtype, weight_dtype, needed)
+        return self._programs[needed]
+
+
+_plan_of = lru_cache(512)(Plan)
+
+
+class Fusion(NamedTuple):
+    plan: Plan
+    recordings: list[Recorder]
+    dtypes: list[torch.dtype]
+
+
+def fuse(cell: FlatCell, loop: Loop) -> Fusion | str:
+    """Takes one or two steps of the loop. A string says why the loop must take the rest too."""
+    recordings = [_record(cell, loop, notes_lines=False)]
+    if refusal := recordings[0].refusal:
+        return refusal
+    plan = _plan_of(recordings[0].trace(loop.walk.batch, cell.autocast))
+    code = _code_of(cell.cell)
+    verdict = plan.verdicts.get(code)
+    # On a GPU the numbers that a seed gives depend on how many steps were recorded.
+    if verdict is None or (plan.draws and not loop.states[0].is_cpu):
+        recordings.append(second := _record(cell, loop, notes_lines=True))
+        if second.refusal:
+            return second.refusal
+    if verdict is None:
+        later = _plan_of(second.trace(loop.walk.batch, cell.autocast))
+        if later.failure:
+            verdict = _reason(later.failure, second)
+        elif plan.failure or not _are_alike(recordings, plan.lowered, later.lowered):
+            return _CHANGES
+        else:
+            verdict = [state.dtype for state in loop.states]
+        plan.verdicts[code] = verdict
+    return verdict if isinstance(verdict, str) else Fusion(plan, recordings, verdict)
+
+
+def _record(cell: FlatCell, loop: Loop, notes_lines: bool) -> Recorder:
+    recorder = Recorder(notes_lines)
+
+    def step(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> Sequence[Tensor]:
+        # Aliases tell a state from the same tensor in another place, such as the cell's closure.
+        results = recorder.record(cell, inputs, [state.view_as(state) for state in states])
+        cell.check(states, results)
+        return results
+
+    # A checkpoint expects as many saved tensors when it repeats a call, which may record less.
+    with torch_private.without_saved_tensor_hooks():
+        loop.advance(step)
+    return recorder
+
+
+def _code_of(cell: Any) -> Any:
+    if isinstance(cell, partial):
+        return _code_of(cell.func)
+    return getattr(cell, "__code__", type(cell))
+
+
+def _reason(failure: Unfusable, recording: Recorder) -> str:
+    assert failure.entry is not None and recording.lines is not None
+    op = recording.entries[failure.entry].op
+    if op == STATE:
+        return f"the state {failure}"
+    return f"{name_of(op)} at {recording.lines[failure.entry]} {failure}"
+
+
+def _are_alike(recordings: Sequence[Recorder], first: Lowered, second: Lowered) -> bool:
+    """Their traces may differ in what changes no value, such as a copy or autocast's casts."""
+    numbers = [
+        [repr(slot) for slot in r.slots if not isinstance(slot, torch.Generator)]
+        for r in recordings
+    ]
+    invariants = [
+        [t.detach() for i, t in r.tensors.items() if r.entries[i].op == INVARIANT]
+        for r in recordings
+    ]
+    if (
+        first.step != second.step
+        or numbers[0] != numbers[1]
+        or len(invariants[0]) != len(invariants[1])
+    ):
+        return False
+    return all(
+        a.shape == b.shape and (a.is_set_to(b) or bool(((a == b) | (a != a)).all()))
+        for a, b in zip(*invariants, strict=True)
+    )
