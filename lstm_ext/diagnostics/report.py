@@ -49,7 +49,7 @@ def start() -> object:
 def table(usages: list[Usage], elapsed: float) -> Table:
     title = f"lstm_ext, process {os.getpid()}:"
     if not usages:
-        return Table([], [f"{title} none of torch's recurrent layers ran.", HAND_WRITTEN])
+        return Table([], [f"{title} it ran none of torch's recurrent layers.", HAND_WRITTEN])
     usages = sorted(usages, key=lambda usage: (not usage.route.fused, -usage.timer.seconds()))
     rows, totals = [], []
     for served, word in (True, "served"), (False, "missed"):
