@@ -113,7 +113,7 @@ Array Passes::read_tokens(Tensors& tensors, py::handle tensor, i64 width, Stride
 }
 
 Stack Passes::open(py::handle rows, const py::tuple& inputs, Tensors& tensors) const {
-  if (inputs.size() != input_sizes_.size()) throw std::runtime_error("wrong number of weights");
+  if (inputs.size() < input_sizes_.size()) throw std::runtime_error("wrong number of weights");
   Stack stack = blank_;
   if (!rows.is_none()) read_rows(stack, rows, tensors);
   if (stack.weights.empty()) {

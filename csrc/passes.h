@@ -20,8 +20,8 @@ class Passes {
   Passes(py::handle call, const std::vector<std::string>& weight_fields,
          std::vector<i64> input_sizes, const std::map<std::string, Part>& saved_parts);
 
-  // A frozen layer's passes, whose inputs are x, h0 and c0 alone. The weights must be contiguous
-  // and aligned. They and the store must outlive the result.
+  // A frozen layer's passes, which read only x, h0 and c0 of the inputs. The weights must be
+  // contiguous and aligned. They and the store must outlive the result.
   Passes with_weights(const py::tuple& weights, WeightStore* store) const;
 
   void forward(const Target& target, py::handle rows, const py::tuple& inputs,

@@ -67,33 +67,47 @@ int64_t version_of(py::handle tensor) {
   return -1;
 }
 
-// A hash of values along the diagonal, which crosses every gate's rows and ends at the last one.
+class Hash {
+ public:
+  void add(uint64_t word) {
+    value_ = (value_ ^ word) * 0x9e3779b97f4a7c15;
+    value_ ^= value_ >> 32;
+  }
+  void add(const int64_t* words, int count) {
+    for (int index = 0; index < count; ++index) add(words[index]);
+  }
+  uint64_t value() const { return value_; }
+
+ private:
+  uint64_t value_ = 1;
+};
+
+// Values along the diagonal, which crosses every gate's rows and ends at the last element.
 template <class Bits>
-int64_t sample(const TensorView& view) {
+uint64_t sample(const TensorView& view) {
   constexpr int kSamples = 16;
-  constexpr uint64_t kPrime = 0x100000001b3;
   const int last = view.rank - 1;
   const uint64_t rows = last > 0 ? view.shape[0] - 1 : 0, columns = view.shape[last] - 1;
   const Bits* const values = reinterpret_cast<const Bits*>(view.start());
-  uint64_t hash = 0;
-  for (int i = 0; i < kSamples; ++i) {
-    hash = hash * kPrime + values[rows * i / (kSamples - 1) * view.strides[0] +
-                                  columns * i / (kSamples - 1) * view.strides[last]];
+  uint64_t sum = 0;
+  UNROLL for (int i = 0; i < kSamples; ++i) {
+    const i64 at = rows * i / (kSamples - 1) * view.strides[0] +
+                   columns * i / (kSamples - 1) * view.strides[last];
+    sum = sum * 0x100000001b3 + values[at];
   }
-  return hash;
+  return sum;
 }
 
-int64_t sample_on_cpu(const TensorView& view) {
+uint64_t sample_on_cpu(const TensorView& view) {
   if (view.device_type != kCpu || !view.data || view.rank == 0 || view.size() == 0) return 0;
   if (view.type_bits == 16) return sample<uint16_t>(view);
-  return view.type_bits == 32   ? sample<uint32_t>(view)
-         : view.type_bits == 64 ? sample<uint64_t>(view)
-                                : 0;
+  if (view.type_bits == 32) return sample<uint32_t>(view);
+  return view.type_bits == 64 ? sample<uint64_t>(view) : 0;
 }
 
-PyObject* as_bytes(const std::vector<int64_t>& words) {
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
-                                   words.size() * sizeof(int64_t));
+int64_t rank_dtype_and_device(const TensorView& view) {
+  return view.rank | view.type_code << 8 | view.type_bits << 16 | int64_t(view.device_type) << 24 |
+         int64_t(view.device_index) << 32;
 }
 
 py::object torch_dtype(Dtype dtype) {
@@ -145,8 +159,7 @@ PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count) try
   const auto add = [&](py::handle tensor) {
     TensorView view;
     if (!try_view(tensor, view)) return false;
-    words.push_back(view.rank | view.type_code << 8 | view.type_bits << 16 |
-                    int64_t(view.device_type) << 24 | int64_t(view.device_index) << 32);
+    words.push_back(rank_dtype_and_device(view));
     words.insert(words.end(), view.shape, view.shape + view.rank);
     return true;
   };
@@ -161,15 +174,15 @@ PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count) try
       Py_RETURN_NONE;
     }
   }
-  return as_bytes(words);
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()),
+                                   words.size() * sizeof(int64_t));
 } catch (const std::bad_alloc&) {
   return PyErr_NoMemory();
 }
 
-PyObject* fingerprint(PyObject*, PyObject* weights) try {
+PyObject* fingerprint(PyObject*, PyObject* weights) {
   if (!PyTuple_CheckExact(weights) && !PyList_CheckExact(weights)) Py_RETURN_NONE;
-  std::vector<int64_t> words;
-  words.reserve(64);
+  Hash hash;
   for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(weights); ++index) {
     const py::handle weight = PySequence_Fast_GET_ITEM(weights, index);
     TensorView view;
@@ -178,14 +191,15 @@ PyObject* fingerprint(PyObject*, PyObject* weights) try {
     }
     const int64_t version = version_of(weight);
     if (version < 0 && view.device_type != kCpu) Py_RETURN_NONE;
-    words.insert(words.end(), {reinterpret_cast<intptr_t>(weight.ptr()), version,
-                               reinterpret_cast<intptr_t>(view.start()), sample_on_cpu(view)});
-    words.insert(words.end(), view.strides, view.strides + view.rank);
-    words.insert(words.end(), view.shape, view.shape + view.rank);
+    hash.add(reinterpret_cast<uintptr_t>(weight.ptr()));
+    hash.add(reinterpret_cast<uintptr_t>(view.start()));
+    hash.add(version);
+    hash.add(rank_dtype_and_device(view));
+    hash.add(view.shape, view.rank);
+    hash.add(view.strides, view.rank);
+    hash.add(sample_on_cpu(view));
   }
-  return as_bytes(words);
-} catch (const std::bad_alloc&) {
-  return PyErr_NoMemory();
+  return PyLong_FromUnsignedLongLong(hash.value());
 }
 
 Tensors::Tensors(py::handle like, Dtype dtype, i64 alignment)

@@ -40,8 +40,9 @@ Dtype dtype_of(py::handle torch_dtype);
 // None, a tensor, or a tuple or list of tensors. None unless all are ordinary tensors with memory.
 PyObject* signature(PyObject*, PyObject* const* arguments, Py_ssize_t count);
 
-// Bytes that change when a tensor of this tuple or list is replaced or written to. A write through
-// `.data` or NumPy leaves no version, so on the CPU they also hold a sample of the values. None
+// A hash that changes when a tensor of this tuple or list is replaced or written to. A write
+// through
+// `.data` or NumPy leaves no version, so on the CPU it also covers a sample of the values. None
 // unless all are Parameters with memory, whose changes would show.
 PyObject* fingerprint(PyObject*, PyObject* weights);
 

@@ -3,15 +3,18 @@
 import copy
 import io
 import pickle
+import warnings
 from abc import ABC, abstractmethod
 
 import pytest
 import torch
 from torch import nn
+from torch.ao.quantization import quantize_dynamic
 from torch.nn.utils import parametrizations, parametrize
 
-from lstm_ext import FusedLSTM, FusedLSTMCell, fuse, unfuse
+from lstm_ext import FusedLSTM, FusedLSTMCell, freeze, fuse, unfuse
 from tests.helpers import assert_same, loss_of, randn
+from tests.storing import safely_reloaded
 from tests.tools import counting_passes, torchscript
 
 
@@ -175,8 +178,46 @@ class WritesTheList(nn.LSTM):
             self._flat_weights[1] = self.weight_hh_l0
 
 
+class NamesItsClass(nn.LSTM):
+    def __init__(self, size):
+        super(self.__class__, self).__init__(size, size, dtype=torch.float64)
+
+    def forward(self, x):
+        return super(type(self), self).forward(2 * x)
+
+
+class Registered(nn.GRU):
+    names = {}  # noqa: RUF012
+
+    def __init_subclass__(cls, name):
+        cls.names[name] = cls
+
+
+class HasARegistry(Registered, name="only"):
+    def __init__(self, size):
+        super().__init__(size, size, dtype=torch.float64)
+
+
+def run_a_cell(cell, x):
+    return torch.gru_cell(x, x, cell.weight_ih, cell.weight_hh)
+
+
+class CallsAHelper(nn.GRUCell):
+    def __init__(self, size):
+        super().__init__(size, size, bias=False, dtype=torch.float64)
+
+    def forward(self, x):
+        return run_a_cell(self, x)
+
+
+class CallsTheCell(CallsAHelper):
+    def forward(self, x):
+        return nn.functional.relu(torch.gru_cell(x, x, self.weight_ih, self.weight_hh))
+
+
 SUBCLASSES = [TheirLSTM, TheirGRU, TheirLSTMCell, TheirGRUCell, Diamond]
 SUBCLASSES += [CallsTheOperator, NamesItsBase, OverridesAStep, WritesTheList]
+SUBCLASSES += [NamesItsClass, HasARegistry, CallsAHelper]
 
 
 def assert_fused_like(layer, stock):
@@ -194,6 +235,7 @@ def test_subclasses_are_converted_copied_stored_and_restored(kind):
     torch.save(layer, file)
     file.seek(0)
     stored = torch.load(file, weights_only=False), pickle.loads(pickle.dumps(layer, 0))
+    stored += (safely_reloaded(layer),)
     for fused in layer, copy.deepcopy(layer), copy.copy(layer), *stored:
         assert type(fused) is type(layer) is not kind
         assert_fused_like(fused, stock)
@@ -256,11 +298,56 @@ class InitializedCell(nn.GRUCell):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [Initialized, InitializedCell, NamesItsBase])
+@pytest.mark.parametrize("kind", [Initialized, InitializedCell, CallsTheCell])
 def test_subclasses_script_if_they_did_before(kind):
-    stock, x = kind(6) if kind is NamesItsBase else kind(6, 6).double(), randn(4, 6)
+    stock, x = kind(6) if kind is CallsTheCell else kind(6, 6).double(), randn(4, 6)
     try:
         torchscript().script(stock)
     except RuntimeError as error:
         pytest.skip(f"torch cannot script it either: {error}")
     assert_same(torchscript().script(fuse(copy.deepcopy(stock))), stock, x)
+
+
+def test_a_registry_of_subclasses_does_not_hear_of_ours():
+    freeze(fuse(HasARegistry(6)))
+    assert Registered.names == {"only": HasARegistry}
+
+
+class OwnArithmetic(nn.LSTMCell):
+    def forward(self, x):
+        return torch.sigmoid(nn.functional.linear(x, self.weight_ih, self.bias_ih))
+
+
+def test_a_subclass_with_its_own_arithmetic_is_left_alone():
+    model = nn.ModuleList([OwnArithmetic(6, 6), nn.GRU(6, 6)])
+    for converted in freeze(model, int8=True), fuse(model):
+        assert type(converted[0]) is OwnArithmetic and type(converted[1]) is not nn.GRU
+        assert torch.equal(converted[0].weight_ih, model[0].weight_ih)
+
+
+def holding_a_layer():
+    return nn.Sequential(nn.LSTM(3, 4))
+
+
+NOTHING_TO_CONVERT = {
+    "none of torch's": lambda: nn.Linear(3, 4),
+    "arithmetic of its own": lambda: OwnArithmetic(3, 4),
+    "quantized": lambda: quantize_dynamic(holding_a_layer()),
+    "exported": lambda: torch.export.export(holding_a_layer(), (torch.ones(2, 3),)).module(),
+    "TorchScript": lambda: nn.Sequential(torchscript().script(holding_a_layer())),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("convert", [fuse, freeze])
+@pytest.mark.parametrize("reason", NOTHING_TO_CONVERT)
+def test_finding_nothing_to_convert_warns_and_says_why(convert, reason):
+    model = NOTHING_TO_CONVERT[reason]()
+    with pytest.warns(UserWarning, match=f"{convert.__name__} found nothing.*{reason}"):
+        convert(model)
+
+
+def test_converting_twice_does_not_warn():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert isinstance(freeze(fuse(fuse(holding_a_layer())))[0], FusedLSTM)

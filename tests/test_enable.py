@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import lstm_ext
+from lstm_ext.backends import cpu
 from tests.helpers import loss_of, randn, tensors_in, values_and_gradients
 from tests.tools import Holding, counting_passes, to_onnx, torchscript
 
@@ -288,3 +289,30 @@ def test_a_compiled_model_runs_its_layer_on_the_kernels_and_compiles_none_of_our
 def test_tools_that_match_the_exact_class():
     model, x = nn.Sequential(nn.LSTM(3, 4)).eval(), torch.randn(5, 2, 3)
     assert_as_stock(lambda: quantize_dynamic(model, {nn.LSTM})(x), on_kernels=False)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1), (2, 1, 0)])
+def test_blocks_may_end_in_any_order(order):
+    layer, x = example("gru cell", "dense", dtype=torch.float32)
+    blocks = [lstm_ext.enable() for _ in order]  # as three threads would open them
+    for index in order:
+        with counting_passes() as passes:
+            layer(x)
+        assert passes
+        blocks[index].__exit__(None, None, None)
+    with counting_passes() as passes:
+        layer(x)
+    assert not passes
+
+
+@pytest.mark.parametrize("way", ["fused", "enabled", "frozen", "lengths"])
+def test_with_amx_torch_keeps_the_large_calls_that_it_may_round(way, monkeypatch):
+    monkeypatch.setattr(cpu, "has_amx", True)
+    layer, x = nn.LSTM(1024, 1024), torch.randn(1, 64, 1024)
+    layer = {"enabled": lambda m: m, "frozen": lstm_ext.freeze}.get(way, lstm_ext.fuse)(layer)
+    rows = {"lengths": [1] * 64} if way == "lengths" else {}
+    for precision in "ieee", "bf16", "ieee":
+        monkeypatch.setattr(cpu, "settings", lambda precision=precision: (True, precision, "ieee"))
+        with lstm_ext.enable(), counting_passes() as passes, torch.no_grad():
+            layer(x, **rows)
+        assert bool(passes) == (precision == "ieee" or way in ("frozen", "lengths"))

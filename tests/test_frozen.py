@@ -19,7 +19,8 @@ from lstm_ext import FusedLSTM, FusedLSTMCell
 from lstm_ext.frozen import freeze, layers
 from tests.conftest import needs_gpu
 from tests.helpers import tensors_in
-from tests.tools import torchscript
+from tests.storing import safely_loaded, safely_reloaded
+from tests.tools import counting_passes, torchscript
 
 INT8_TOLERANCE = {"atol": 0.03, "rtol": 0}
 both_forms = pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
@@ -35,6 +36,9 @@ class CallingTorch(nn.GRU):
     def forward(self, x, hx=None):
         return nn.GRU.forward(self, x.flip(0), hx)
 
+    def twice(self, x):
+        return nn.GRU.forward(self, 2 * x.flip(0))
+
 
 class OfTheCell(abc.ABC, nn.GRUCell):
     pass
@@ -42,6 +46,31 @@ class OfTheCell(abc.ABC, nn.GRUCell):
 
 class OfTheFused(FusedLSTM):
     pass
+
+
+class WithItsOwnReduce(nn.LSTM):
+    def __reduce__(self):
+        return type(self), (self.input_size, self.hidden_size), self.state_dict()
+
+    def __setstate__(self, state):
+        self.load_state_dict(state)
+
+
+class WithItsOwnCopies(nn.GRU):
+    def __deepcopy__(self, memo=None):
+        twin = self.__class__(self.input_size, self.hidden_size)
+        twin.load_state_dict(self.state_dict())
+        return twin
+
+    __copy__ = __deepcopy__
+
+
+class NamingItsClass(nn.LSTM):
+    def forward(self, x, hx=None):
+        return super(self.__class__, self).forward(2 * x, hx)
+
+    def extra_repr(self):
+        return super(type(self), self).extra_repr() + ", doubling"
 
 
 LAYERS = {
@@ -56,6 +85,9 @@ LAYERS = {
     "subclass that calls torch": lambda: CallingTorch(7, 20),
     "subclass of a cell": lambda: OfTheCell(7, 20),
     "subclass of a fused layer": lambda: OfTheFused(7, 20),
+    "subclass with __reduce__": lambda: WithItsOwnReduce(7, 20),
+    "subclass with __deepcopy__": lambda: WithItsOwnCopies(7, 20),
+    "subclass that names its class": lambda: NamingItsClass(7, 20),
 }
 every_layer = pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 
@@ -298,7 +330,8 @@ def test_it_pickles_and_copies(make, int8):
     frozen = freeze(make(), int8)
     x = input_for(frozen)
     expected = frozen(x)
-    for twin in pickle.loads(pickle.dumps(frozen)), copy.deepcopy(frozen), freeze(frozen, int8):
+    copies = copy.copy(frozen), copy.deepcopy(frozen), freeze(frozen, int8)
+    for twin in pickle.loads(pickle.dumps(frozen)), safely_reloaded(frozen), *copies:
         assert type(twin) is type(frozen) and repr(twin) == repr(frozen)
         assert_identical(twin(x), expected)
 
@@ -312,8 +345,9 @@ def test_int8_is_stored_in_a_quarter_of_the_space(kind):
     assert sizes[1] < 0.27 * sizes[0]
 
 
-def test_layers_that_an_earlier_release_stored(instruction_set):
-    stored = torch.load(Path(__file__).parent / "data" / "frozen_1.pt", weights_only=False)
+@pytest.mark.parametrize("format", range(1, layers.FORMAT + 1))
+def test_layers_that_were_stored_in_each_format(instruction_set, format):
+    stored = safely_loaded(Path(__file__).parent / "data" / f"frozen_{format}.pt")
     for frozen, x, expected in stored:
         assert_close(frozen(x), expected)
     assert {frozen._frozen_weights.int8 for frozen, _, _ in stored} == {False, True}
@@ -334,3 +368,49 @@ def test_fuse_and_unfuse_leave_it_frozen(make):
     expected = frozen(x)
     for convert in lstm_ext.unfuse, lstm_ext.fuse:
         assert_identical(convert(frozen)(x), expected)
+
+
+def test_results_may_be_resized():
+    y = freeze(nn.GRUCell(7, 20))(torch.randn(1, 7))
+    assert y.resize_(1 << 20).fill_(1).sum() == 1 << 20
+
+
+def test_a_stream_through_a_whole_model_builds_no_graph():
+    frozen = freeze(nn.Sequential(nn.Linear(3, 7), nn.LSTM(7, 20)))
+    with torch.enable_grad():
+        assert not any(t.requires_grad for t in tensors_in(frozen(torch.randn(1, 1, 3))))
+
+
+class WeightDrop(nn.Module):
+    """As fastai's: it owns the parameter, and sets a computed weight before each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(7, 20)
+        self.raw = self.lstm.weight_hh_l0
+        del self.lstm.weight_hh_l0
+        self.lstm.weight_hh_l0 = self.raw.clone()
+
+    def forward(self, x):
+        self.lstm.weight_hh_l0 = nn.functional.dropout(self.raw, 0.5, self.training).clone()
+        y, state = self.lstm(x)
+        self.kept = [state], {"state": {"pair": state}}
+        return y
+
+
+@both_forms
+def test_weight_drop_and_kept_states(int8):
+    model, x = WeightDrop(), torch.randn(4, 3, 7)
+    with torch.enable_grad():
+        model(x)
+    frozen = freeze(model, int8)
+    assert_identical(frozen.kept[1]["state"]["pair"], model.kept[0][0])
+    with counting_passes() as passes:
+        assert_close(frozen(x), model.eval()(x))
+    assert passes and "not packed" in lstm_ext.explain(frozen, x)
+
+
+def test_an_int8_subclass_answers_alike_however_it_is_called():
+    frozen, x = freeze(CallingTorch(7, 20), int8=True), torch.randn(4, 3, 7)
+    assert_identical(frozen.forward(x), frozen(x))
+    assert_identical(frozen.twice(x), frozen(2 * x))

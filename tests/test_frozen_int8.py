@@ -1,17 +1,20 @@
 """The arithmetic of frozen int8 layers."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.serving import onnx_runtime
-from lstm_ext import reference
+from lstm_ext import explain, reference
 from lstm_ext.backends import cpu
 from lstm_ext.core.config import group_weights
 from lstm_ext.frozen import freeze
 from lstm_ext.frozen.int8 import quantize
-from tests import pretrained
+from tests import pretrained, speech
 
 
 @pytest.fixture(autouse=True)
@@ -100,3 +103,49 @@ def test_the_error_is_no_larger_than_onnx_runtimes(model, sizes, scale, batch):
     hx = tuple(torch.zeros(sizes[2], batch, sizes[1]) for _ in range(2))
     truth, theirs = lstm(x, hx)[0], torch.from_numpy(onnx_runtime(lstm, x, hx, int8=True)()[0])
     assert (freeze(lstm, int8=True)(x, hx)[0] - truth).norm() <= (theirs - truth).norm()
+
+
+def test_a_speaker_encoder_keeps_its_answers():
+    model, (mels, speakers) = speech.SpeakerEncoder(), speech.utterances()
+    frozen = freeze(model, int8=True)
+    exact, rounded = model(mels), frozen(mels)
+    assert F.cosine_similarity(rounded, exact).min() > 0.99
+    errors = [speech.equal_error_rate(embeddings, speakers) for embeddings in (exact, rounded)]
+    assert errors[0] < 0.05 and errors[1] < errors[0] + 0.015
+    for text in repr(frozen), explain(frozen, mels[:1]):
+        assert "int8 except weight_ih_l0 and weight_hh_l0" in text
+
+
+def test_a_voice_detector_keeps_its_answers():
+    model, (samples, speaking) = speech.VoiceDetector(), speech.conversation()
+    frozen = freeze(model, int8=True)
+    exact, rounded = model(samples), frozen(samples)
+    truth = speaking.any(0)[256::512][: len(exact)]
+    errors = [((probability > 0.5) != truth).float().mean() for probability in (exact, rounded)]
+    assert errors[0] < 0.03 and errors[1] <= errors[0] + 0.002
+    assert (rounded - exact).abs().max() < 0.03 and repr(frozen.lstm_cell).endswith("frozen=int8)")
+
+
+@pytest.mark.parametrize("factor", [1e-3, 0.03, 0.1, 0.3, 3, 10, 30, 1e3])
+@pytest.mark.parametrize(("kind", "features"), [(nn.LSTM, 6), (nn.LSTM, 500), (nn.GRU, 64)])
+def test_one_feature_in_other_units(kind, features, factor):
+    layer, x = kind(features, 96, 2), torch.randn(30, 4, features)
+    expected = layer(x)[0]
+    layer.weight_ih_l0[:, 3] /= factor
+    x[..., 3] *= factor
+    reloaded = freeze(kind(features, 96, 2), int8=True)
+    reloaded.load_state_dict(layer.state_dict())
+    frozen = freeze(layer, int8=True)
+    y = frozen(x)[0]
+    assert (y - expected).norm() < 0.03 * expected.norm()
+    assert repr(frozen).endswith(("frozen=int8)", "frozen=int8 except weight_ih_l0)"))
+    for twin in reloaded, pickle.loads(pickle.dumps(frozen)), pickle.loads(pickle.dumps(reloaded)):
+        assert torch.equal(twin(x)[0], y)
+
+
+def test_a_weight_that_another_module_shares_is_not_rounded_for_it():
+    model = nn.ModuleList([nn.Embedding(80, 7), nn.LSTM(7, 20)])
+    model[0].weight = model[1].weight_ih_l0
+    frozen, x = copy.deepcopy(freeze(model, int8=True)), torch.randn(4, 3, 7)
+    assert torch.equal(frozen[0].weight, model[0].weight)
+    assert torch.equal(frozen[1](x)[0], freeze(model[1], int8=True)(x)[0])

@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 import lstm_ext
 from lstm_ext import FusedLSTM, FusedLSTMCell, functional
 from lstm_ext.backends import passes
+from lstm_ext.core import bounded, checks
+from lstm_ext.engines import prepared
 from tests.helpers import assert_same, loss_of, pair, randn, tensors_in, values_and_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -303,3 +305,26 @@ def test_torchs_own_lstm_is_never_called(real_device):
     assert not [
         n for n in names if n.startswith("aten::") and ("lstm" in n or "rnn" in n or "mm" in n)
     ]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_cell_goes_by_the_biases_that_it_holds(kind, bias):
+    ours, theirs = pair(5, 6, kind=kind, bias=bias)
+    x = randn(3, 5)
+    for name in "bias_ih", "bias_hh", "bias_ih", "bias_hh":
+        assert_same(ours, theirs, x)
+        added = nn.Parameter(randn(len(ours.weight_ih)).detach())
+        value = added if getattr(ours, name) is None else None
+        for cell in ours, theirs:
+            setattr(cell, name, value)
+    assert_same(ours, theirs, x)
+
+
+def test_a_dropout_schedule_fills_no_cache_without_bound(monkeypatch):
+    monkeypatch.setattr(bounded, "_MOST_ENTRIES", 8)
+    lstm, x = FusedLSTM(2, 3, 2), torch.randn(2, 1, 2)
+    for step in range(20):
+        lstm.dropout = step / 100
+        lstm(x)
+    assert max(map(len, (checks._valid_weights, prepared._cache, FusedLSTM._by_settings))) <= 8

@@ -4,10 +4,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime import quantization
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from lstm_ext import FusedGRU, FusedLSTM, FusedLSTMCell
+from lstm_ext import FusedGRU, FusedLSTM, FusedLSTMCell, FusedRNN
 from tests.helpers import tensors_in
 from tests.tools import to_onnx
 
@@ -43,7 +44,8 @@ def with_state(layer, x, lengths):
     """A state that differs by layer, row and unit."""
     count = layer.num_layers * (1 + layer.bidirectional)
     h = torch.stack([(x[:, 0, :1] * torch.arange(1, 5) + k).sin() for k in range(count)])
-    return layer(x, h if isinstance(layer, nn.GRU) else (h, 2 * h.cos()), lengths)
+    pair = h[..., : layer.proj_size or None], 2 * h.cos()
+    return layer(x, pair if isinstance(layer, nn.LSTM) else h, lengths)
 
 
 EVERY_OPTION = {"peephole": True, "forget_gate": False, "recurrent_dropout": 0.5}
@@ -62,6 +64,19 @@ CASES = {
     "reverse gru": (FusedGRU, {"reverse": True, "bias": False}, with_lengths),
     "unbatched": (FusedLSTM, {"peephole": True}, lambda m, x, n: m(x[0], lengths=n[0])),
     "time-major": (FusedGRU, {"batch_first": False}, lambda m, x, n: m(x.transpose(0, 1), None, n)),
+    "plain time-major": (FusedLSTM, {"batch_first": False}, lambda m, x, n: m(x.transpose(0, 1))),
+    "projected": (FusedLSTM, {"num_layers": 2, "proj_size": 2}, plainly),
+    "projected state": (
+        FusedLSTM,
+        {"num_layers": 2, "bidirectional": True, "proj_size": 3},
+        with_state,
+    ),
+    "projected reverse": (
+        FusedLSTM,
+        {"reverse": True, "proj_size": 3},
+        lambda m, x, n: with_state(m, x, None),
+    ),
+    "rnn": (FusedRNN, {"num_layers": 2, "bidirectional": True, "nonlinearity": "relu"}, with_state),
     "cell": (FusedLSTMCell, EVERY_OPTION, lambda m, x, n: m(x[:, 1], m(x[:, 0]))),
 }
 
@@ -78,10 +93,9 @@ def test_one_node_for_each_layer(name, dynamo):
     layer = kind(3, 4, **({} if name == "cell" else {"batch_first": True}) | options)
     model = Calling(layer, call)
     proto = exported(model, dynamo)
-    # torch 2.11 itself declares a wrong rank for the states of a plain layer.
-    onnx.checker.check_model(proto, full_check=not name.startswith("plain"))
+    onnx.checker.check_model(proto, full_check=True)
     kinds = [node.op_type for node in proto.graph.node]
-    assert kinds.count("GRU" if kind is FusedGRU else "LSTM") == getattr(layer, "num_layers", 2)
+    assert kinds.count(kind.__name__[5:].removesuffix("Cell")) == getattr(layer, "num_layers", 2)
     assert not {"Loop", "Scan", "If"} & set(kinds) and not any(n.domain for n in proto.graph.node)
 
     session = onnxruntime.InferenceSession(proto.SerializeToString())
@@ -113,3 +127,17 @@ def test_options_on_packed_input_point_to_lengths(dynamo):
     model = Calling(FusedLSTM(3, 4, peephole=True), lambda layer, *_: layer(packed))
     with pytest.raises(Exception, match=r"peephole.*lengths"):
         exported(model, dynamo)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "proj_size": 90}], ids=str)
+def test_a_time_major_model_has_any_length_and_can_be_quantized(options, dynamo, tmp_path):
+    lstm, x = FusedLSTM(5, 300, 2, **options).eval(), torch.randn(3, 4, 5)
+    proto = to_onnx(lstm, torch.randn(6, 2, 5), dynamo=dynamo, axes=({0: "steps", 1: "batch"},))
+    found = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"input0": x.numpy()})
+    torch.testing.assert_close([torch.from_numpy(t) for t in found], tensors_in(lstm(x)))
+    if lstm.proj_size and not dynamo:  # that exporter folds no MatMul, so W_hh W_hr stays one
+        return
+    quantization.quantize_dynamic(proto, tmp_path / "int8.onnx")
+    kinds = [node.op_type for node in onnx.load(tmp_path / "int8.onnx").graph.node]
+    assert kinds.count("DynamicQuantizeLSTM") == 2

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import func
+from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from lstm_ext import FusedLSTM
@@ -67,3 +68,26 @@ def test_compile_transforms_and_second_derivatives(real_device):
     transformed = func.grad(lambda x: loss_of(lstm.states(x)))(x.detach())
     torch.testing.assert_close(transformed, expected[1][0])
     assert torch.autograd.gradgradcheck(lambda x: lstm.states(x)[1], x)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("wrap", [torch.nn.utils.weight_norm, prune.identity])
+def test_weights_that_a_hook_computes_are_fresh(wrap):
+    lstm, x = wrap(FusedLSTM(5, 6), "weight_hh_l0"), torch.randn(4, 3, 5)
+    optimizer = torch.optim.SGD(lstm.parameters(), 1)
+    for output in lambda: lstm.states(x)[0][0], lambda: lstm.gates(x)[0].h:
+        loss_of(lstm.states(x)).backward()
+        optimizer.step()
+        torch.testing.assert_close(output(), lstm(x)[0])
+
+
+def test_pre_hooks_apply_once_even_within_a_call():
+    lstm, x, seen = FusedLSTM(5, 6), torch.randn(4, 3, 5), []
+    expected = lstm(2 * x, lengths=[4, 1, 2])[0]
+    rows = {"lengths": [4, 1, 2]}
+    lstm.register_forward_pre_hook(lambda _, args: 2 * args[0])
+    lstm.register_forward_pre_hook(lambda _, args, kwargs: (args, rows), with_kwargs=True)
+    lstm.register_forward_pre_hook(lambda m, args: seen.append(m.states(*args, **rows)[0][0]))
+    lstm.register_forward_hook(lambda m, args, _: seen.append(m.gates(*args, **rows)[0].h))
+    seen += [lstm(x)[0], lstm.states(x)[0][0]]
+    torch.testing.assert_close(seen, [expected] * 5)

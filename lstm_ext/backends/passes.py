@@ -133,7 +133,7 @@ class Passes(Layout):
     def __init__(
         self, call: Call, packed: Sequence[Tensor] = (), store: _native.WeightStore | None = None
     ) -> None:
-        """With a frozen layer's `packed` weights and their `store`, the inputs have no weights."""
+        """With a frozen layer's `packed` weights and their `store`, the inputs need no weights."""
         super().__init__(call)
         self.on_cpu, self.is_elman = call.device.type == "cpu", _is_elman(call)
         self.is_empty = not (call.batch and call.config.hidden_size)

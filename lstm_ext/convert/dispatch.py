@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.core import autocast, torch_private
 from lstm_ext.core.call import Route, as_states
 from lstm_ext.core.cells import KINDS, LSTM
@@ -157,7 +158,10 @@ def _run(config: Config, weights: list[Tensor], input: Any, hx: Any, frozen: Any
         return routing.DECLINED
     if call.route is not routing.KERNELS:
         return routing.DECLINED if call.route.engine else call.route
-    results = call.run(weights, input, hx, None, None)
+    try:
+        results = call.run(weights, input, hx, None, None)
+    except NoKernelError:
+        return routing.SET_ASIDE[0]
     if config.is_cell:
         return results
     y, state = results

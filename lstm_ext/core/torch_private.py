@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -27,7 +26,7 @@ fp32_precision = torch._C._get_fp32_precision_getter  # the public properties ta
 cudnn_enabled = torch._C._get_cudnn_enabled
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 is_tracing = torch._C._is_tracing
-own_parameters = attrgetter("_parameters")
+PARAMETERS = "_parameters"  # the key of a module's own in its dict
 _transforms_are_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 has_storage = torch._C._has_storage
@@ -87,6 +86,11 @@ def saved_is_ours_to_overwrite(ctx: Any) -> bool:
     """Whether backward is the last reader of its first saved tensor. Hooks may have shared it."""
     is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
     return not is_kept and ctx._raw_saved_tensors[0].unpack_hook is None
+
+
+def autograd_within_an_operator() -> Any:
+    """The dispatcher turns it off beneath an operator that has no autograd kernel."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False)
 
 
 def next_node_number() -> int:

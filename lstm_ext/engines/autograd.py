@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.backends.passes import NO_ROWS, Layout
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call, Outputs, Rows, Tensors
@@ -67,14 +68,18 @@ class FusedLSTMFunction(torch.autograd.Function):
         inputs, of_saved, incoming = (x, None, None, *read), incoming[4], incoming[:4]
         # A backward pass that raised in a hook may be retried after it has overwritten the gates.
         needs_reference = ctx.gates_are_overwritten or torch.is_grad_enabled()
+        gradients = None
         if not needs_reference and passes.can_differentiate(incoming):
             last_use = ctx.gates_are_overwritten = torch_private.saved_is_ours_to_overwrite(ctx)
-            gradients = passes.backward(rows, inputs, saved, incoming, needed, last_use)
-        else:
+            try:  # noqa: SIM105 (suppress would cost every call a microsecond)
+                gradients = passes.backward(rows, inputs, saved, incoming, needed, last_use)
+            except NoKernelError:
+                pass
+        if gradients is None:
             seen = _reconnect(ctx, passes, inputs, saved, needed)
-            gradients = _differentiate_reference(passes.call, rows, seen, incoming, needed)
+            gradients = differentiate_reference(passes.call, rows, seen, incoming, needed)
         if of_saved is not None:
-            for index, name in _copied_inputs(passes.call, x):
+            for index, name in copied_inputs(passes.call, x):
                 if needed[index]:
                     share, found = passes.saved_part(of_saved, name), gradients[index]
                     gradients[index] = share if found is None else found + share
@@ -84,7 +89,7 @@ class FusedLSTMFunction(torch.autograd.Function):
 _apply = torch_private.direct_apply(FusedLSTMFunction)
 
 
-def _copied_inputs(call: Call, x: Tensor | None) -> list[tuple[int, str]]:
+def copied_inputs(call: Call, x: Tensor | None) -> list[tuple[int, str]]:
     copied = x is None, call.has_state, call.has_state and cell_kind(call.config).has_cell_state
     return [(index, name) for index, name in enumerate(("x", "h0", "c0")) if copied[index]]
 
@@ -120,12 +125,12 @@ def _reconnect(
         else tensor
         for tensor, node, wanted in zip(inputs, nodes, needed, strict=True)
     ]
-    for index, name in _copied_inputs(layout.call, inputs[0]):
+    for index, name in copied_inputs(layout.call, inputs[0]):
         connected[index] = layout.saved_part(saved if needed[index] else saved.detach(), name)
     return [t.view_as(t) if wanted else t for t, wanted in zip(connected, needed, strict=True)]
 
 
-def _differentiate_reference(
+def differentiate_reference(
     call: Call, rows: Rows, inputs: list[Any], incoming: Tensors, needed: Sequence[bool]
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()

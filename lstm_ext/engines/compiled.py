@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.backends.passes import NO_ROWS, Layout, Passes, own_rows
 from lstm_ext.core import checks, torch_private
 from lstm_ext.core.call import Call, Outputs, Route, Rows, Tensors
 from lstm_ext.core.config import Config, cell_kind
 from lstm_ext.core.version import __version__
 from lstm_ext.engines import autograd, eager, observer
+from lstm_ext.engines.stand_in import ReferencePasses
 
 # A Call travels as the fields of its Config, then those after its dtype and device.
 CALL_SCHEMA = "Scalar[] call, Tensor?[] rows, Tensor?[] inputs"
@@ -87,9 +89,18 @@ def _passes(*call: Any) -> Passes:
     return eager.passes_for(unflatten(*call))
 
 
-def _forward(call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool) -> list[Tensor]:
+def forward(call: Any, rows: Any, inputs: Any, save: bool, copy_input: bool) -> list[Tensor]:
     passes = _passes(inputs[0].dtype, inputs[0].device, *call)
-    rows = checked(passes.call, rows)
+    arguments = checked(passes.call, rows), inputs, save, copy_input
+    try:
+        return _forward_on(passes, *arguments)
+    except NoKernelError:
+        return _forward_on(ReferencePasses(passes.call), *arguments)
+
+
+def _forward_on(
+    passes: Passes, rows: Rows, inputs: Any, save: bool, copy_input: bool
+) -> list[Tensor]:
     if not save:
         return present(observed(passes.call, passes.forward, rows, inputs))
     engine = partial(passes.forward_and_save, copy_input=copy_input)
@@ -108,9 +119,11 @@ def _backward(
     call: Any, rows: Any, inputs: Any, saved: Tensor, incoming: Any, needed: Any
 ) -> list[Tensor]:
     passes = _passes(saved.dtype, saved.device, *call)
-    return present(
-        passes.backward(unflatten_rows(rows), tuple(inputs), saved, tuple(incoming), needed)
-    )
+    arguments = unflatten_rows(rows), tuple(inputs), saved, tuple(incoming), needed
+    try:
+        return present(passes.backward(*arguments))
+    except NoKernelError:  # which it raises too if forward did, and so saved no gates
+        return present(ReferencePasses(passes.call).backward(*arguments))
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
@@ -130,8 +143,8 @@ class _Operators(Layout):
     def forward_and_save(
         self, rows: Rows, inputs: Tensors, copy_input: bool
     ) -> tuple[Outputs, Tensor, Rows]:
-        forward = _operator("forward", self.call)
-        found = forward(*flatten(self.call, rows, inputs), True, copy_input)
+        operator = _operator("forward", self.call)
+        found = operator(*flatten(self.call, rows, inputs), True, copy_input)
         outputs = spread_outputs(self.call, found)
         saved, *copies = found[len(present(outputs)) :]
         return outputs, saved, own_rows(rows, copies)
@@ -165,7 +178,7 @@ library.define(f"layers({CALL_SCHEMA}, str release) -> Tensor[]")
 library.impl("layers", _layers, "CompositeImplicitAutograd")
 for _suffix in "", "_packed":  # packed input's batch_sizes is on the CPU
     _arguments = f"{CALL_SCHEMA}, bool save, bool copy_input"
-    define(f"forward{_suffix}({_arguments}) -> Tensor[]", _forward, forward_shapes, bool(_suffix))
+    define(f"forward{_suffix}({_arguments}) -> Tensor[]", forward, forward_shapes, bool(_suffix))
     _arguments = f"{CALL_SCHEMA}, Tensor saved, Tensor?[] incoming, bool[] needed"
     define(
         f"backward{_suffix}({_arguments}) -> Tensor[]", _backward, _backward_shapes, bool(_suffix)

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext import reference
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.core import checks
 from lstm_ext.core.call import Call, Outputs, Route, Rows, Tensors, as_states
 from lstm_ext.core.config import Config, cell_kind, group_weights
-from lstm_ext.engines import eager, layouts, prepared, routing
+from lstm_ext.engines import eager, layouts, observer, prepared, routing
 from lstm_ext.engines import reference as reference_engine
 from lstm_ext.engines.layers import layer_by_layer
 from lstm_ext.reference import Gates
@@ -31,7 +32,19 @@ def _visit_layers(
 ) -> None:
     arguments = weights, input, hx, *checks.as_tensors(lengths, resets)
     found = prepared.prepare(config, *arguments)
-    layer_by_layer(partial(visit, found.route), *prepared.engine_arguments(found, *arguments))
+    route = found.route if found.route.engine else routing.INSPECTED
+
+    def visit_layer(call: Call, rows: Rows, inputs: Tensors) -> Outputs:
+        try:
+            return visit(route, call, rows, inputs)
+        except NoKernelError:
+            return visit(routing.SET_ASIDE[1], call, rows, inputs)
+
+    run = partial(layer_by_layer, visit_layer, *prepared.engine_arguments(found, *arguments))
+    if torch.compiler.is_dynamo_compiling() or not observer.observers:
+        run()
+    else:
+        observer.observe(observer.Event(route, weights, input, config, found.call), run)
 
 
 def record_states(
@@ -50,8 +63,10 @@ def record_states(
     layers: list[list[Tensor]] = []
 
     def visit(route: Route, call: Call, rows: Rows, inputs: Tensors) -> Outputs:
-        engine = route.engine or reference_engine.run
-        outputs = engine(call._replace(every_step=cell_kind(config).has_cell_state), rows, inputs)
+        assert route.engine is not None
+        outputs = route.engine(
+            call._replace(every_step=cell_kind(config).has_cell_state), rows, inputs
+        )
         h, c = outputs[0], outputs[3]
         states = [_by_direction(call, rows, h)]
         if c is not None:

@@ -82,7 +82,7 @@ def _projected_layer(
         for index, w in enumerate(weights):
             is_first = steps == (last_step if config.reverse or index else 0)
             features.append(torch.where(is_first.unsqueeze(2), h0[index], 0.0))
-            blocks = [w.weight_hh * (other is w) for other in weights]
+            blocks = [w.weight_hh * float(other is w) for other in weights]
             folded[index] = folded[index]._replace(weight_ih=torch.cat([w.weight_ih, *blocks], 1))
         x, states = torch.cat(features, 2), [torch.zeros_like(c0), c0]
     y, h, c = _layer(config, folded, x, states, lengths)

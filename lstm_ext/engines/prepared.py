@@ -6,9 +6,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext._native import signature
+from lstm_ext.backends import cpu
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.backends.passes import NO_ROWS, backend_for
 from lstm_ext.core import autocast, checks, torch_private
 from lstm_ext.core.bounded import remember
@@ -26,8 +29,8 @@ class Frozen(Protocol):
 
     describe: Callable[[Call, Sequence[Tensor]], str]
 
-    def cache(self, weights: Sequence[Tensor]) -> Cache:
-        """Its calls hold packed weights, so a layer has its own, for as long as those are right."""
+    def cache(self, weights: Sequence[Tensor]) -> tuple[Cache, Sequence[Tensor] | None]:
+        """Its prepared calls, and the weights again unless those calls hold them, packed."""
 
     def engine(self, call: Call, inputs: Any, unpacked: BoundEngine) -> BoundEngine:
         """`unpacked` serves where the weights cannot be packed."""
@@ -46,7 +49,13 @@ def run(
     if lengths is not None or resets is not None:
         lengths, resets = checks.as_tensors(lengths, resets)
     prepared = prepare(config, weights, input, hx, lengths, resets, frozen)
-    return prepared.run(weights, input, hx, lengths, resets)
+    try:
+        return prepared.run(weights, input, hx, lengths, resets)
+    except NoKernelError:
+        assert prepared.call is not None
+        route = routing.SET_ASIDE[bool(routing.in_use(config, lengths, resets))]
+    inputs = _flatten(cell_kind(config).has_cell_state, weights, input, hx)
+    return _along(route, prepared.call, inputs, None).run(weights, input, hx, lengths, resets)
 
 
 def prepare(
@@ -59,22 +68,29 @@ def prepare(
     frozen: Frozen | None = None,
 ) -> "PreparedCall":
     """Validate and route a call, unless one of the same shapes, dtypes and devices came before."""
-    cache = None
-    if routing.is_plain_eager() and (shapes := signature(input, hx, weights, lengths, resets)):
-        cache = _cache if frozen is None else frozen.cache(weights)
-        key = config, shapes, torch_private.any_autocast_enabled() and autocast.setting(input)
-        if prepared := cache.get(key):
-            return prepared
+    key = None
+    if routing.is_plain_eager():
+        cache, unchecked = (_cache, weights) if frozen is None else frozen.cache(weights)
+        if shapes := signature(input, hx, unchecked, lengths, resets):
+            casting = torch_private.any_autocast_enabled() and autocast.setting(input)
+            key = config, shapes, casting, cpu.has_amx and cpu.settings()
+            if prepared := cache.get(key):
+                return prepared
     if route := routing.before_validation(config, lengths, resets):
         return TorchCall(config, route)
     call = checks.describe(config, weights, input, hx, lengths, resets)
-    inputs = _flatten(call, weights, input, hx)
+    inputs = _flatten(cell_kind(call.config).has_cell_state, weights, input, hx)
     route = routing.choose(call, inputs)
+    if route is routing.AMX and frozen is not None:  # whose weights torch would pack on each call
+        route = routing.KERNELS
+    prepared = _along(route, call, inputs, frozen if route.fused else None)
+    return prepared if key is None else remember(cache, key, prepared)
+
+
+def _along(route: Route, call: Call, inputs: Any, frozen: Frozen | None) -> "PreparedCall":
     if route.engine is None:
-        prepared = TorchCall(config, route, call)
-    else:
-        prepared = EngineCall(call, route, inputs, frozen if route.fused else None)
-    return prepared if cache is None else remember(cache, key, prepared)
+        return TorchCall(call.config, route, call)
+    return EngineCall(call, route, inputs, frozen)
 
 
 class PreparedCall:
@@ -84,7 +100,7 @@ class PreparedCall:
         self.config, self.route, self.call = config, route, call
 
     def run(self, weights: Sequence[Tensor], input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not observer.observers:
+        if is_dynamo_compiling() or not observer.observers:
             return self._run(weights, input, hx, lengths, resets)
         details = partial(self._details, weights)
         event = observer.Event(self.route, weights, input, self.config, self.call, details)
@@ -111,6 +127,7 @@ class EngineCall(PreparedCall):
         super().__init__(call.config, route, call)
         self.describe_weights = None if frozen is None else frozen.describe
         self.has_rows = has_rows(call) or call.config.dropout > 0
+        self.is_cell, self.is_packed = call.config.is_cell, call.packed
         self.has_cell_state = cell_kind(call.config).has_cell_state
         self.engine = _bind(call, route, inputs)
         if frozen is not None:
@@ -121,9 +138,9 @@ class EngineCall(PreparedCall):
         if self.has_rows:
             rows = rows_of(call, input, lengths, resets, self.route is routing.KERNELS)
             rows = with_dropout_between_layers(call, rows) if self.route.fused else rows
-        outputs = self.engine(rows, _flatten(call, weights, input, hx))
-        y, h_n, c_n, _ = _repack(input, outputs) if call.packed else outputs
-        if self.config.is_cell:
+        outputs = self.engine(rows, _flatten(self.has_cell_state, weights, input, hx))
+        y, h_n, c_n, _ = _repack(input, outputs) if self.is_packed else outputs
+        if self.is_cell:
             return (y, c_n) if self.has_cell_state else y
         return y, (h_n, c_n) if self.has_cell_state else h_n
 
@@ -140,7 +157,8 @@ def engine_arguments(
     """For a caller that runs an engine itself, one layer at a time."""
     call = prepared.call or checks.describe(prepared.config, weights, input, hx, lengths, resets)
     rows = rows_of(call, input, lengths, resets, prepared.route is routing.KERNELS)
-    return call, rows, torch_private.unwrap_dead(_cast(call, _flatten(call, weights, input, hx)))
+    inputs = _flatten(cell_kind(call.config).has_cell_state, weights, input, hx)
+    return call, rows, torch_private.unwrap_dead(_cast(call, inputs))
 
 
 def _bind(call: Call, route: Route, inputs: Any) -> BoundEngine:
@@ -159,11 +177,13 @@ def _converting(convert: Callable[..., Any], engine: BoundEngine, rows: Rows, in
     return engine(rows, convert(inputs))
 
 
-def _flatten(call: Call, weights: Sequence[Tensor], input: Any, hx: Any) -> tuple[Any, ...]:
-    x = input.data if call.packed else input
-    if hx is None or not cell_kind(call.config).has_cell_state:
-        return x, hx, None, *weights
-    return x, hx[0], hx[1], *weights
+def _flatten(has_cell_state: bool, weights: Any, input: Any, hx: Any) -> tuple[Any, ...]:
+    x = input.data if isinstance(input, PackedSequence) else input
+    return (
+        (x, hx[0], hx[1], *weights)
+        if has_cell_state and hx is not None
+        else (x, hx, None, *weights)
+    )
 
 
 def _cast(call: Call, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lstm_ext.backends import passes
+from lstm_ext.backends import cpu, passes
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Call, Route
 from lstm_ext.core.config import Config, cell_kind, extensions
@@ -31,7 +31,10 @@ NOT_ENABLED = Route(
     advice="call lstm_ext.fuse(model) or lstm_ext.enable()",
 )
 DECLINED = Route(None, "torch's own operator, since the kernels do not take such a call")
+AMX = Route(None, "torch's own operator, which multiplies bfloat16 faster on this processor's AMX")
+INSPECTED = Route(reference.run, "the reference, since torch's operator hides its steps")
 NO_KERNEL = _unfused("since no kernel serves this device and dtype")
+SET_ASIDE = _unfused("since no kernel for this call works on this GPU", "see the KernelWarning")
 INTERCEPTED = _unfused("which a tensor subclass or dispatch mode can see")
 COMPARED = _unfused("for a comparison")
 
@@ -73,7 +76,10 @@ def choose(call: Call, tensors: Sequence[Any]) -> Route:
         return OPERATOR
     if passes.backend_for(call) is None:
         return NO_KERNEL[is_extended]
-    return OPERATOR if compiling else KERNELS
+    if compiling:
+        return OPERATOR
+    is_torchs = not (is_extended or call.config.save_memory) and call.device.type == "cpu"
+    return AMX if is_torchs and cpu.yields_to_torch(call) else KERNELS
 
 
 def in_use(config: Config, lengths: Any = None, resets: Any = None) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lstm_ext.core import torch_private
 from lstm_ext.core.config import Config, weight_shapes
 from lstm_ext.frozen import int8
 from lstm_ext.frozen.weights import FrozenWeights
@@ -84,7 +83,7 @@ def parameters_of(layer: Any) -> tuple[Config, list[Tensor]] | None:
 
 
 def _with_codes(layer: Any, state: dict[str, Any]) -> dict[str, Any]:
-    rounded = filter(int8.is_rounded, torch_private.own_parameters(layer).values())
+    rounded = filter(int8.is_rounded, layer.parameters(recurse=False))
     stored = {id(weight): int8.Stored.of(weight) for weight in rounded}
     return {name: _replaced(value, stored) for name, value in state.items()}
 

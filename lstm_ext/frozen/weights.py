@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from lstm_ext import _native
+from lstm_ext.backends.cuda.verdicts import NoKernelError
 from lstm_ext.backends.passes import Passes
 from lstm_ext.core import autocast
 from lstm_ext.core.bounded import remember
 from lstm_ext.core.call import BoundEngine, Call, Outputs, Rows, Tensors
-from lstm_ext.engines import autograd, compiled, eager, prepared
+from lstm_ext.engines import autograd, compiled, prepared
 from lstm_ext.frozen import int8, refusal
 
 _by_handle: "weakref.WeakValueDictionary[int, FrozenWeights]" = weakref.WeakValueDictionary()
+
+
+class FrozenPasses(Passes):
+    def run(self, rows: Rows, inputs: Tensors) -> Outputs:
+        if autograd.needs_gradients(inputs):
+            return refusal.run(self.forward, rows, inputs)
+        return self.forward(rows, inputs)
 
 
 class Packed:
@@ -33,13 +42,15 @@ class Packed:
         ]
         codes = (weight for weight, is_int8 in zip(self.weights, in_int8, strict=True) if is_int8)
         self.store = _native.WeightStore([weight.data_ptr() for weight in codes])
-        self.by_call: dict[Call, Passes] = {}
+        self.by_call: dict[Call, FrozenPasses] = {}
         if weights[0].is_cuda:  # from now on, any stream may read the copies
             torch.cuda.current_stream(call.device).synchronize()
 
-    def passes(self, call: Call) -> Passes:
+    def passes(self, call: Call) -> FrozenPasses:
         return self.by_call.get(call) or remember(
-            self.by_call, call, Passes(call._replace(dtype=self.dtype), self.weights, self.store)
+            self.by_call,
+            call,
+            FrozenPasses(call._replace(dtype=self.dtype), self.weights, self.store),
         )
 
     def run(self, call: Call, rows: Rows, inputs: Tensors) -> Outputs:
@@ -56,7 +67,7 @@ def _in_place(weight: Tensor) -> Tensor:
 class Snapshot:
     """All that is derived from one state of the weights. It is replaced whole when they change."""
 
-    def __init__(self, weights: Sequence[Tensor], fingerprint: bytes) -> None:
+    def __init__(self, weights: Sequence[Tensor], fingerprint: int) -> None:
         self.fingerprint = fingerprint
         # Holding both keeps the addresses in the fingerprint from being reused.
         self.parameters, self.weights = tuple(weights), [weight.detach() for weight in weights]
@@ -68,7 +79,7 @@ class FrozenWeights:
     """Stands in for the eager and the compiled engine. Any number of threads may call it."""
 
     def __init__(self, as_int8: bool) -> None:
-        self.int8, self.latest = as_int8, Snapshot((), b"")
+        self.int8, self.latest = as_int8, Snapshot((), 0)
         self.unpacked_calls: prepared.Cache = {}
         self.describe = partial(_describe, as_int8)
         # A compiled graph takes it as an input, and so serves every layer of these sizes.
@@ -88,9 +99,9 @@ class FrozenWeights:
         self.latest = latest = Snapshot(weights, fingerprint)
         return latest
 
-    def cache(self, weights: Sequence[Tensor]) -> prepared.Cache:
+    def cache(self, weights: Sequence[Tensor]) -> tuple[prepared.Cache, Sequence[Tensor] | None]:
         snapshot = self.snapshot(weights)
-        return self.unpacked_calls if snapshot is None else snapshot.calls
+        return (self.unpacked_calls, weights) if snapshot is None else (snapshot.calls, None)
 
     def packed(self, call: Call, weights: Sequence[Tensor]) -> Packed | None:
         if (snapshot := self.snapshot(weights)) is None:
@@ -107,7 +118,7 @@ class FrozenWeights:
         elif (packed := self.packed(call, inputs[3:])) is None:
             engine = partial(self._pack_and_run, call, unpacked)
         elif packed.dtype is call.dtype and not autocast.is_on(inputs[0]):
-            return partial(_run_uncast, packed.passes(call))
+            return packed.passes(call).run
         else:
             engine = partial(packed.run, call)
         return partial(refusal.run, engine)
@@ -126,12 +137,6 @@ def _is_capturing(weight: Tensor) -> bool:
     return weight.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _run_uncast(passes: Passes, rows: Rows, inputs: Tensors) -> Outputs:
-    if autograd.needs_gradients(inputs):
-        return refusal.run(partial(_run_uncast, passes), rows, inputs)
-    return passes.forward(rows, inputs[:3])
-
-
 def _describe(as_int8: bool, call: Call, weights: Sequence[Tensor]) -> str:
     if not all(isinstance(weight, nn.Parameter) for weight in weights):
         return "frozen, but not packed, since its weights are made anew for each call"
@@ -142,12 +147,13 @@ def _describe(as_int8: bool, call: Call, weights: Sequence[Tensor]) -> str:
 
 def _frozen(handle: Tensor, fields: Any, rows: Any, inputs: Any) -> list[Tensor]:
     call = compiled.unflatten(inputs[0].dtype, inputs[0].device, *fields)
-
-    def unpacked(rows: Rows, inputs: Tensors) -> Outputs:
-        return eager.passes_for(call).forward(rows, autocast.cast(inputs, call.dtype))
-
-    engine = partial(_by_handle[int(handle)]._pack_and_run, call, unpacked)
-    return compiled.present(compiled.observed(call, engine, compiled.checked(call, rows), inputs))
+    if packed := _by_handle[int(handle)].packed(call, inputs[3:]):
+        with suppress(NoKernelError):
+            checked = compiled.checked(call, rows)
+            return compiled.present(
+                compiled.observed(call, partial(packed.run, call), checked, inputs)
+            )
+    return compiled.forward(fields, rows, autocast.cast(inputs, call.dtype), False, False)
 
 
 compiled.define(

@@ -1,19 +1,21 @@
 """The body of every fused layer and cell. A kind of cell adds only its signatures."""
 
 import math
-from collections.abc import Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Callable
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext.core import checks, torch_private
 from lstm_ext.core.bounded import remember
 from lstm_ext.core.call import as_hx
-from lstm_ext.core.config import BIAS_FIELDS, Config, weight_fields, weight_shapes
+from lstm_ext.core.config import Config, weight_fields, weight_shapes
 from lstm_ext.engines import inspection, prepared, routing, stock
 from lstm_ext.modules import settings, symbolic
 
@@ -21,7 +23,6 @@ COMMON_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
 LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **COMMON_OPTIONS}
 # These draw no random numbers, so a seed gives the other weights the values that torch would.
 _STARTING_VALUES = {"weight_ph": 0.0, "weight_ln_": 1.0, "bias_ln_": 0.0}
-_by_settings: dict[Any, tuple[Config, Any]] = {}
 
 
 def _starting_value(name: str) -> float | None:
@@ -39,13 +40,15 @@ class Fused(nn.Module):
     recurrent_dropout: float
     save_memory: bool
     _frozen_weights = None
-    _stock_settings: ClassVar[list[str]] = ["stock_class", "training", *settings.SIZES]
-    _read_settings: ClassVar[Any]  # reads every attribute that fused_config depends on
+    _stock_settings: ClassVar[list[str]] = ["training", *settings.SIZES]
+    _read_settings: ClassVar[Any]  # from an instance's dict, all that fused_config depends on
+    _by_settings: ClassVar[dict[Any, tuple[Config, Any]]]  # with a getter of the weights
     __jit_unused_properties__: ClassVar[list[str]] = ["all_weights", "stock", "_flat_weights"]
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
-        cls._read_settings = attrgetter(*cls._stock_settings, *getattr(cls, "extra_options", ()))
+        cls._read_settings = itemgetter(*cls._stock_settings, *getattr(cls, "extra_options", ()))
+        cls._by_settings = {}
 
     def fused_config(self) -> Config:
         """The sizes and options as they stand now."""
@@ -111,30 +114,36 @@ class Fused(nn.Module):
         return config
 
     def _run_fused(self, input: Any, hx: Any, lengths: Any = None, resets: Any = None) -> Any:
-        if isinstance(input, Proxy):
+        if type(input) is not Tensor and isinstance(input, Proxy):
             self.refuse_extensions("traced with torch.fx", lengths, resets)
             return symbolic.record_call(self, input, hx)
-        if torch.compiler.is_dynamo_compiling():
-            config = self.fused_config()
-            weights: Sequence[Tensor] = self.current_weights(config)
+        if is_dynamo_compiling():
+            config, weights = self.fused_config(), None
         else:
-            config, weights = self._config_and_weights()
+            if torch_private.is_tracing():
+                self._flatten_for_cudnn()
+            cls, attributes = type(self), self.__dict__
+            try:  # what fused_config and current_weights give, in a fraction of their time
+                config, get_weights = cls._by_settings[cls._read_settings(attributes)]
+                weights = get_weights(attributes[torch_private.PARAMETERS])
+            except KeyError:
+                config, weights = self._remember_config(), None
+        weights = weights or self.current_weights(config)
         return prepared.run(config, weights, input, hx, lengths, resets, self._frozen_weights)
 
-    def _config_and_weights(self) -> tuple[Config, Sequence[Tensor]]:
-        """fused_config and current_weights, in a fraction of their time."""
-        raise NotImplementedError
+    def _remember_config(self) -> Config:
+        config = self.fused_config()
+        with suppress(KeyError):  # a subclass may have made a property of a setting
+            key = self._read_settings(self.__dict__)
+            remember(self._by_settings, key, (config, self._weights_getter(config)))
+        return config
 
-    def _look_up(self, key: Any) -> tuple[Config, Sequence[Tensor]]:
-        """`key` holds all that the Config depends on."""
-        if not (known := _by_settings.get(key)):
-            config = self.fused_config()
-            known = remember(_by_settings, key, (config, itemgetter(*weight_shapes(config))))
-        config, pick_weights = known
-        try:
-            return config, pick_weights(torch_private.own_parameters(self))
-        except KeyError:
-            return config, self.current_weights(config)
+    def _weights_getter(self, config: Config) -> Callable[[dict[str, Any]], Any]:
+        """It raises KeyError unless the module's own parameters are the weights of this Config."""
+        return itemgetter(*weight_shapes(config))
+
+    def _flatten_for_cudnn(self) -> None:
+        """Lay the weights out as torch's operator wants them, before an artefact takes them."""
 
 
 class FusedLayers(Fused, torch_private.FreshFlatWeights):
@@ -146,11 +155,6 @@ class FusedLayers(Fused, torch_private.FreshFlatWeights):
 
     def current_weights(self, config: Config) -> list[Tensor]:
         return torch_private.flat_weights(self)
-
-    def _config_and_weights(self) -> tuple[Config, Sequence[Tensor]]:
-        if torch_private.is_tracing():
-            self._flatten_for_cudnn()
-        return self._look_up(self._read_settings(self))
 
     def states(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> Any:
         """h, or an LSTM's (h, c), after every step, of shape (layers * directions, T, B, size)."""
@@ -170,7 +174,6 @@ class FusedLayers(Fused, torch_private.FreshFlatWeights):
         """Do nothing: the kernels read each parameter where it lies."""
 
     def _flatten_for_cudnn(self) -> None:
-        """Lay the weights out as torch's operator wants them, before an artefact takes them."""
         if not routing.in_use(self.fused_config()):
             with torch_private.tracing_paused():
                 nn.RNNBase.flatten_parameters(self)
@@ -207,12 +210,15 @@ class FusedCell(Fused, nn.RNNCellBase):
             weights[3] = torch.zeros_like(bias_ih) if bias_hh is None else bias_hh
         return weights
 
-    def _config_and_weights(self) -> tuple[Config, Sequence[Tensor]]:
-        bias_ih, bias_hh = torch_private.current_weights(self, BIAS_FIELDS)
-        if (bias_ih is None) is (bias_hh is None):
-            return self._look_up((self._read_settings(self), bias_ih is None))
-        config = self.fused_config()
-        return config, self.current_weights(config)
+    def _weights_getter(self, config: Config) -> Callable[[dict[str, Any]], Any]:
+        get_weights, has_no_bias = super()._weights_getter(config), not config.bias
+
+        def get(parameters: dict[str, Any]) -> Any:
+            if (parameters["bias_ih"] is None) is (parameters["bias_hh"] is None) is has_no_bias:
+                return get_weights(parameters)
+            raise KeyError
+
+        return get
 
     def _scripted(self, mode: str, input: Tensor, states: list[Tensor]) -> list[Tensor]:
         self._config_when_scripted(None, None)

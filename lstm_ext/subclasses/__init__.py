@@ -4,8 +4,8 @@ Each derives from their class and has its name. Where their code ends in `super(
 class goes between it and torch's. Otherwise the operator that it calls is intercepted.
 """
 
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, wraps
+from types import FunctionType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -34,11 +34,24 @@ def rebuild(function: Any, *arguments: Any) -> nn.Module:
     return module
 
 
-class _Intercepting(Derived):
-    @torch_private.hidden_from_dynamo
-    def __call__(self: Any, *arguments: Any, **options: Any) -> Any:
-        with dispatch.Interception(self._frozen_weights):
-            return super().__call__(*arguments, **options)  # type: ignore[misc]
+def _intercepting(theirs: type) -> type:
+    """A mixin that runs their methods under an Interception."""
+    interception = dispatch.Interception
+
+    def wrap(method: Any) -> Any:
+        @torch_private.hidden_from_dynamo
+        def intercepted(self: Any, *arguments: Any, **options: Any) -> Any:
+            with interception(self._frozen_weights):
+                return method(self, *arguments, **options)
+
+        # TorchScript compiles the source of the wrapped method, with the wrapper's globals.
+        names = getattr(method, "__globals__", {})
+        return wraps(method)(
+            FunctionType(intercepted.__code__, names, closure=intercepted.__closure__)
+        )
+
+    methods = reading.methods_that_may_call_an_operator(theirs)
+    return type("Intercepting", (Derived,), {name: wrap(getattr(theirs, name)) for name in methods})
 
 
 class _Beneath:
@@ -59,8 +72,8 @@ class _BeneathLayers(_Beneath, torch_private.StoredFlatWeights):
     def current_weights(self, config: Config) -> list[Tensor]:
         return self.stored_flat_weights()
 
-    def _config_and_weights(self: Any) -> tuple[Config, Sequence[Tensor]]:
-        return super()._config_and_weights()[0], self.stored_flat_weights()  # type: ignore[misc]
+    def _weights_getter(self, config: Config) -> Any:
+        return lambda parameters: None  # they are in torch's list
 
 
 _BENEATH: dict[type, type] = {
@@ -76,4 +89,4 @@ def fused_subclass(theirs: type, *mixins: type) -> Any:
     """`mixins` are further subclasses of Derived."""
     if reading.ends_in_torchs_forward(theirs):
         return derive(theirs, (*mixins, FusedSubclass), (_BENEATH[reading.stock_base(theirs)],))
-    return derive(theirs, (*mixins, _Intercepting, FusedSubclass))
+    return derive(theirs, (*mixins, _intercepting(theirs), FusedSubclass))

@@ -42,23 +42,28 @@ def ends_in_torchs_forward(theirs: type) -> bool:
 
 def may_call_an_operator(theirs: type) -> bool:
     """False for a subclass that has arithmetic of its own in place of torch's operator."""
-    own = _own_members(theirs)
-    forward = next((members["forward"] for members in own if "forward" in members), None)
-    if not inspect.isfunction(forward):
-        return True
-    unread, seen = [value for members in own for value in members.values()], set()
+    return bool(methods_that_may_call_an_operator(theirs))
+
+
+def methods_that_may_call_an_operator(theirs: type) -> list[str]:
+    names = dict.fromkeys(name for members in _own_members(theirs) for name in members)
+    methods = {name: inspect.getattr_static(theirs, name) for name in ("forward", *names)}
+    found = [n for n, method in methods.items() if inspect.isfunction(method) and _reaches(method)]
+    is_readable = inspect.isfunction(methods["forward"])
+    return found if is_readable else ["forward", *found]
+
+
+def _reaches(method: FunctionType) -> bool:
+    unread: list[Any] = [method]
+    seen = set()
     while unread:
-        value = unread.pop()
-        if (function := getattr(value, "__func__", value)) is None:
-            continue
+        if inspect.isbuiltin(function := unread.pop()) and function in OPERATORS:
+            return True
         if isinstance(function, FunctionType) and function not in seen:
             seen.add(function)
-            names = set(_names(function.__code__))
-            if names & _WAYS_TO_AN_OPERATOR:
+            if (names := set(_names(function.__code__))) & _WAYS_TO_AN_OPERATOR:
                 return True
             unread += _callees(function, names)
-        elif inspect.isbuiltin(function) and function in OPERATORS:
-            return True
     return False
 
 

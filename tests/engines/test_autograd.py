@@ -284,3 +284,38 @@ def test_second_derivatives_see_the_same_dropout(device):
     torch.testing.assert_close(
         torch.autograd.grad(loss, x, create_graph=True), torch.autograd.grad(loss, x)
     )
+
+
+def test_backward_may_be_retried_after_a_hook_raised(device):
+    def scenario(fail):
+        def run(lstm):
+            x = randn(4, 3, 6, device=device)
+            y = lstm(x)[0]
+            if fail:
+                hook = y.grad_fn.register_hook(lambda *_: 1 / 0)
+                with pytest.raises(ZeroDivisionError):
+                    torch.autograd.grad(y, x, torch.ones_like(y))
+                hook.remove()
+            return y, [x]
+
+        return run
+
+    assert_same_gradients(*modules(nn.LSTM, device), scenario(True), scenario(False))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_saved_tensor_hooks_may_share_equal_tensors(device, first):
+    ours, theirs = modules(nn.LSTM, device)
+    x, kept = randn(4, 3, 6, device=device), []
+
+    def share(tensor):
+        equal = [t for t in kept if t.shape == tensor.shape and t.allclose(tensor, 0, 0, True)]
+        kept.append(equal[0] if equal else tensor.detach())
+        return kept[-1]
+
+    with saved_tensors_hooks(share, lambda tensor: tensor):
+        losses = [loss_of(ours(x)) for _ in "12"]
+    assert kept[0] is kept[len(kept) // 2]
+    for loss in losses[first], losses[1 - first]:
+        expected = torch.autograd.grad(loss_of(theirs(x)), x)
+        torch.testing.assert_close(torch.autograd.grad(loss, x), expected)

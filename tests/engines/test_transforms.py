@@ -4,14 +4,16 @@ import copy
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import func, nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_sequence
 
-from lstm_ext import FusedLSTM, FusedLSTMCell, explain, functional
+from lstm_ext import FusedLSTM, FusedLSTMCell, explain, freeze, functional
 from lstm_ext.backends.cuda import backend
 from lstm_ext.core import checks
 from lstm_ext.core.call import Rows
@@ -245,3 +247,22 @@ def test_meta_construction_then_loading(real_device):
         lstm = lstm if assign else lstm.to_empty(device=real_device)
         lstm.load_state_dict(copy.deepcopy(stock.state_dict()), assign=assign)
         assert_same(lstm, stock, randn(5, 2, 3, device=real_device))
+
+
+@pytest.mark.parametrize("form", ["dense", "packed", "frozen"])
+def test_only_operators_that_read_a_cpu_tensor_stay_out_of_cuda_graphs(form):
+    layer, x, operators = FusedLSTM(3, 4), torch.randn(5, 2, 3), []
+
+    def record(graph, _):
+        operators.extend(n.target for n in graph.graph.nodes if "lstm_ext" in str(n.target))
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=record, bw_compiler=record)
+    compiled = torch.compile(
+        freeze(layer) if form == "frozen" else layer, fullgraph=True, backend=backend
+    )
+    loss = loss_of(compiled(pack_sequence([x[:2, 0], x[:, 1]], False) if form == "packed" else x))
+    if form != "frozen":
+        loss.backward()
+    unsafe = [torch.Tag.cudagraph_unsafe in operator.tags for operator in operators]
+    assert unsafe == {"dense": [False, False], "packed": [True, True], "frozen": [True]}[form]
