@@ -84,7 +84,7 @@ def rnn(
 ) -> tuple[_Input, Tensor]:
     """Run a stack of layers, as FusedRNN.forward does. `weights` is laid out as for `lstm`."""
     config = _config_of(
-        _elman(nonlinearity), weights, training, dropout, recurrent_dropout,
+        cells.elman(nonlinearity), weights, training, dropout, recurrent_dropout,
         bidirectional=bidirectional, batch_first=batch_first, reverse=reverse,
         save_memory=save_memory,
     )  # fmt: skip
@@ -138,16 +138,10 @@ def rnn_cell(
 ) -> Tensor:
     """Run one step, as FusedRNNCell.forward does."""
     config = _config_of(
-        _elman(nonlinearity), [weights], training, 0.0, recurrent_dropout, is_cell=True,
+        cells.elman(nonlinearity), [weights], training, 0.0, recurrent_dropout, is_cell=True,
         save_memory=save_memory,
     )  # fmt: skip
     return prepared.run(config, _flatten(config, [weights]), input, hx)
-
-
-def _elman(nonlinearity: str) -> int:
-    if nonlinearity not in ("tanh", "relu"):
-        raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
-    return cells.RNN_TANH if nonlinearity == "tanh" else cells.RNN_RELU
 
 
 def _config_of(
@@ -178,7 +172,7 @@ def _config_of(
             raise RuntimeError(f"{name} must be a 2D tensor")
     cell, extras = cells.KINDS[kind], (w.weight_hr, w.weight_ph, w.weight_ln_ih)
     if not cell.has_cell_state and any(extra is not None for extra in extras):
-        raise ValueError(f"a {cell.stock_name} has only weight_ih, weight_hh, bias_ih and bias_hh")
+        raise ValueError(f"{cell.stock_name} weights are weight_ih, weight_hh, bias_ih and bias_hh")
     if is_cell and w.weight_hr is not None:
         raise ValueError("a cell has no weight_hr: use lstm with one step")
     hidden_size = w.weight_ih.shape[0] // cell.weight_blocks

@@ -184,6 +184,20 @@ def lstm(
     return y, (h_n, c_n)
 
 
+def rnn(
+    input: Tensor,
+    weights: Sequence[Weights],
+    hx: Tensor | None = None,
+    *rows: Any,
+    nonlinearity: str = "tanh",
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """As FusedRNN, with the arguments of `lstm`."""
+    kind = cells.elman(nonlinearity)
+    y, (h_n,) = stack(kind, input, weights, () if hx is None else (hx,), *rows, **options)
+    return y, h_n
+
+
 def gru(
     input: Tensor, weights: Sequence[Weights], hx: Tensor | None = None, *rows: Any, **options: Any
 ) -> tuple[Tensor, Tensor]:

@@ -115,8 +115,8 @@ def subclass_of(stock):
     return Theirs
 
 
-TheirLSTM, TheirGRU, TheirLSTMCell, TheirGRUCell = map(
-    subclass_of, (nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell)
+TheirLSTM, TheirGRU, TheirLSTMCell, TheirGRUCell, TheirRNN, TheirRNNCell = map(
+    subclass_of, (nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNN, nn.RNNCell)
 )
 
 
@@ -217,7 +217,7 @@ class CallsTheCell(CallsAHelper):
 
 SUBCLASSES = [TheirLSTM, TheirGRU, TheirLSTMCell, TheirGRUCell, Diamond]
 SUBCLASSES += [CallsTheOperator, NamesItsBase, OverridesAStep, WritesTheList]
-SUBCLASSES += [NamesItsClass, HasARegistry, CallsAHelper]
+SUBCLASSES += [NamesItsClass, HasARegistry, CallsAHelper, TheirRNN, TheirRNNCell]
 
 
 def assert_fused_like(layer, stock):

@@ -27,11 +27,14 @@ LAYERS = {
     "projected": lambda: nn.LSTM(3, 4, 2, bias=False, proj_size=2),
     "gru": lambda: nn.GRU(3, 4),
     "gru stack": lambda: nn.GRU(3, 4, 2, bias=False, batch_first=True, bidirectional=True),
+    "rnn": lambda: nn.RNN(3, 4),
+    "relu stack": lambda: nn.RNN(3, 4, 2, "relu", batch_first=True, bidirectional=True),
 }
 CELLS = {
     "lstm cell": lambda: nn.LSTMCell(3, 4),
     "no bias": lambda: nn.LSTMCell(3, 4, bias=False),
     "gru cell": lambda: nn.GRUCell(3, 4),
+    "relu cell": lambda: nn.RNNCell(3, 4, nonlinearity="relu"),
 }
 EVERY_FORM = [
     *((name, form) for name in LAYERS for form in ("dense", "unbatched", "packed")),

@@ -79,6 +79,8 @@ LAYERS = {
     "GRU": lambda: nn.GRU(7, 20, 2),
     "LSTMCell": lambda: nn.LSTMCell(7, 20),
     "GRUCell": lambda: nn.GRUCell(7, 20, bias=False),
+    "RNN": lambda: nn.RNN(7, 20, 2, "relu"),
+    "RNNCell": lambda: nn.RNNCell(7, 20),
     "options": lambda: FusedLSTM(7, 20, reverse=True, peephole=True, recurrent_dropout=0.5),
     "layer_norm": lambda: FusedLSTMCell(7, 20, layer_norm=True),
     "subclass": lambda: Doubling(7, 20),

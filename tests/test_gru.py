@@ -169,7 +169,7 @@ def test_what_belongs_to_the_lstm_is_refused():
         FusedGRU(5, 6, peephole=True)
     with pytest.raises(TypeError, match="hx must be a tensor"):
         FusedGRU(5, 6)(X, (H, H))
-    with pytest.raises(ValueError, match="a GRU has only"):
+    with pytest.raises(ValueError, match="GRU weights are"):
         functional.gru(X, [functional.Weights(zeros(18, 5), zeros(18, 6), weight_ph=zeros(18))])
 
 

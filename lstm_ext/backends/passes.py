@@ -26,16 +26,15 @@ _PART_ALIGNMENT = 128  # elements
 def backend_for(call: Call) -> ModuleType | None:
     if call.dtype not in DTYPES:
         return None
-    if _is_elman(call):
+    if not cell_kind(call.config).is_built_in:
         return elman if elman.supports(call) else None
-    if call.device.type == "cpu":
+    return device_backend(call.device)
+
+
+def device_backend(device: torch.device) -> ModuleType | None:
+    if device.type == "cpu":
         return cpu
-    return cuda if call.device.type == "cuda" and cuda.supports(call.device.index) else None
-
-
-def _is_elman(call: Call) -> bool:
-    """Whether the cell is a step program, and not built into the kernels."""
-    return cell_kind(call.config).weight_blocks == 1
+    return cuda if device.type == "cuda" and cuda.supports(device.index) else None
 
 
 def saved_shapes(call: Call) -> dict[str, Shape]:
@@ -46,8 +45,9 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     """
     config, tokens = call.config, token_shape(call)
     count, hidden = config.num_layers * directions(config), config.hidden_size
-    shapes: dict[str, Shape] = {} if _is_elman(call) else {"cells": (count, *tokens, hidden)}
-    recomputes = config.save_memory and not _is_elman(call)
+    is_built_in = cell_kind(config).is_built_in
+    shapes: dict[str, Shape] = {"cells": (count, *tokens, hidden)} if is_built_in else {}
+    recomputes = config.save_memory and is_built_in
     if not recomputes:
         width = (8 if config.layer_norm else 4) * hidden
         shapes["gates"] = config.num_layers, *tokens, directions(config), width
@@ -135,7 +135,8 @@ class Passes(Layout):
     ) -> None:
         """With a frozen layer's `packed` weights and their `store`, the inputs need no weights."""
         super().__init__(call)
-        self.on_cpu, self.is_elman = call.device.type == "cpu", _is_elman(call)
+        self.on_cpu = call.device.type == "cpu"
+        self.is_elman = not cell_kind(call.config).is_built_in
         self.is_empty = not (call.batch and call.config.hidden_size)
         native = _native.Passes(
             call,

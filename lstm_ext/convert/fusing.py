@@ -120,7 +120,7 @@ def _register_with_quantization(mappings: ModuleType) -> None:
             layer.refuse_extensions("quantized")
             return table[layer.stock_class].from_float(layer.stock, **options)
 
-    table.update(dict.fromkeys(FUSED_CLASSES.values(), QuantizedAsStock))
+    table |= {fused: QuantizedAsStock for stock, fused in FUSED_CLASSES.items() if stock in table}
 
 
 wrapt.register_post_import_hook(

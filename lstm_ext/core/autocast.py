@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lstm_ext.core import torch_private
-from lstm_ext.core.cells import LSTM
-from lstm_ext.core.config import Config, cell_kind
+from lstm_ext.core.cells import GRU, LSTM
+from lstm_ext.core.config import Config
 
 
 def is_on(x: Tensor) -> bool:
@@ -32,11 +32,8 @@ def applies(tensor: Tensor) -> bool:
 def result_dtype(config: Config, state: Tensor) -> torch.dtype:
     """`state` is the one that the layer carries, or the input if none is given."""
     asked = torch.get_autocast_dtype(state.device.type)
-    # On the CPU, torch narrows it only in a whole LSTM, or where a GEMM's result replaces it.
-    is_narrowed = cell_kind(config).weight_blocks == 1 or (
-        config.kind == LSTM and not config.is_cell
-    )
-    if state.is_cpu and not is_narrowed:
+    # On the CPU, torch's GRUs and its LSTM cell add the old state to the new one in its own dtype.
+    if state.is_cpu and (config.kind == GRU or (config.kind == LSTM and config.is_cell)):
         return torch.promote_types(asked, state.dtype)
     return asked
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lstm_ext import _native
+from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda.verdicts import NoKernelError
-from lstm_ext.backends.passes import Passes
+from lstm_ext.backends.passes import Passes, device_backend
 from lstm_ext.core import autocast
 from lstm_ext.core.bounded import remember
 from lstm_ext.core.call import BoundEngine, Call, Outputs, Rows, Tensors
@@ -33,7 +34,7 @@ class Packed:
 
     def __init__(self, call: Call, weights: Sequence[Tensor], as_int8: bool) -> None:
         in_int8 = [False] * len(weights)
-        if as_int8 and call.device.type == "cpu":
+        if as_int8 and device_backend(call.device) is cpu:
             in_int8 = int8.chosen(call.config, weights)
         self.dtype = torch.float32 if any(in_int8) else call.dtype
         self.weights = [
@@ -140,7 +141,7 @@ def _is_capturing(weight: Tensor) -> bool:
 def _describe(as_int8: bool, call: Call, weights: Sequence[Tensor]) -> str:
     if not all(isinstance(weight, nn.Parameter) for weight in weights):
         return "frozen, but not packed, since its weights are made anew for each call"
-    if as_int8 and call.device.type == "cpu":
+    if as_int8 and device_backend(call.device) is cpu:
         return f"frozen, in {int8.describe(call.config, weights)}"
     return "frozen"
 
