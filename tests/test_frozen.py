@@ -416,3 +416,10 @@ def test_an_int8_subclass_answers_alike_however_it_is_called():
     frozen, x = freeze(CallingTorch(7, 20), int8=True), torch.randn(4, 3, 7)
     assert_identical(frozen.forward(x), frozen(x))
     assert_identical(frozen.twice(x), frozen(2 * x))
+
+
+def test_a_model_with_a_lazy_module():
+    frozen = freeze(nn.Sequential(nn.LazyLinear(7), nn.GRU(7, 20)))
+    with torch.enable_grad():
+        y = frozen(torch.randn(4, 3, 5))[0]
+    assert y.shape == (4, 3, 20) and not y.requires_grad

@@ -149,3 +149,12 @@ def test_a_weight_that_another_module_shares_is_not_rounded_for_it():
     frozen, x = copy.deepcopy(freeze(model, int8=True)), torch.randn(4, 3, 7)
     assert torch.equal(frozen[0].weight, model[0].weight)
     assert torch.equal(frozen[1](x)[0], freeze(model[1], int8=True)(x)[0])
+
+
+def test_a_weight_that_becomes_unfit_later_runs_in_float():
+    frozen = freeze(nn.LSTMCell(3, 4), int8=True)
+    frozen.weight_ih[1, 2] = torch.nan
+    h = frozen(torch.ones(1, 3))[0]
+    assert h.isnan().tolist() == [[False, True, False, False]] and "except weight_ih" in repr(
+        frozen
+    )

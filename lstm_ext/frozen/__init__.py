@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lstm_ext.convert import fusing
 from lstm_ext.core import torch_private
-from lstm_ext.frozen.int8 import chosen, quantize
+from lstm_ext.frozen.int8 import chosen, quantize, why_unfit
 from lstm_ext.frozen.layers import make_frozen, parameters_of
 from lstm_ext.modules import FUSED_CLASSES
 
@@ -42,7 +42,9 @@ def freeze(model: _Model, int8: bool = False) -> _Model:
         for module in list(frozen.modules()):
             if isinstance(module, tuple(FUSED_CLASSES)):
                 _settle_weights(module)
-        layers = fusing.convert(frozen.requires_grad_(False))
+        for parameter in frozen.parameters():
+            parameter.requires_grad = False  # unlike requires_grad_, this takes a lazy one too
+        layers = fusing.convert(frozen)
         for layer in layers:
             make_frozen(layer, int8)
         if int8:
@@ -85,9 +87,11 @@ def _round_weights(model: nn.Module, layers: list[Any]) -> None:
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     in_int8: Counter[Any] = Counter()
     for config, weights in filter(None, map(parameters_of, layers)):
+        for reason in filter(None, (why_unfit(weight) for weight in weights if weight.dim() == 2)):
+            raise ValueError(reason)
         in_int8.update(
             {w for w, is_int8 in zip(weights, chosen(config, weights), strict=True) if is_int8}
         )
     for weight, count in in_int8.items():
-        if count == holders[weight]:
+        if count == holders[weight] and not weight.is_meta:
             weight.data = quantize(weight).values(weight)  # a view may share the old memory

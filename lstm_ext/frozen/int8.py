@@ -35,14 +35,18 @@ class Quantized(NamedTuple):
         return torch.cat([words.view(len(self.scales), -1), self.scales], 1)
 
 
+def why_unfit(weight: Tensor) -> str | None:
+    if weight.shape[1] > _MOST_COLUMNS:
+        return f"int8 serves up to {_MOST_COLUMNS} features, got {weight.shape[1]}"
+    if not (weight.is_floating_point() and (weight.is_meta or weight.isfinite().all())):
+        return "int8 cannot hold weights that are complex, NaN or infinite"
+    return None
+
+
 def quantize(weight: Tensor) -> Quantized:
     """Quantizing the result's values again changes nothing."""
     weight = weight.detach().to("cpu", torch.float32)
-    if weight.shape[1] > _MOST_COLUMNS:
-        raise ValueError(f"int8 serves up to {_MOST_COLUMNS} features, got {weight.shape[1]}")
     peaks = F.pad(weight.abs(), (0, 1)).amax(1, keepdim=True)
-    if not peaks.isfinite().all():
-        raise ValueError("int8 cannot hold weights that are NaN or infinite")
     # Without its last seven bits, a scale times a code is exact.
     scales = ((peaks / _LARGEST_CODE).view(torch.int32) & ~0x7F).view(torch.float32)
     codes = (weight / scales.where(scales > 0, 1)).round().clamp(-_LARGEST_CODE, _LARGEST_CODE)
@@ -60,8 +64,8 @@ def chosen(config: Config, weights: Sequence[Tensor]) -> list[bool]:
 
 
 def _survives(weight: Tensor, features_have_any_scale: bool) -> bool:
-    if weight.is_meta:
-        return False
+    if why_unfit(weight) or weight.is_meta:
+        return weight.is_meta
     weight = weight.detach().cpu()
     error = quantize(weight).values(weight).float() - weight.float()
     if (error.norm(dim=1) > _MOST_GATE_ERROR).any():
@@ -80,7 +84,7 @@ def is_rounded(weight: Any) -> bool:
     """Whether it is a matrix that its codes and scales give back exactly."""
     if not isinstance(weight, nn.Parameter) or weight.dim() != 2 or weight.is_meta:
         return False
-    return bool(weight.isfinite().all()) and torch.equal(quantize(weight).values(weight), weight)
+    return not why_unfit(weight) and torch.equal(quantize(weight).values(weight), weight)
 
 
 class Stored:
