@@ -117,7 +117,7 @@ class Gemm {
     if (!job.weights.has_panels()) return multiply_strips(job, first_row, end_row, begin, end);
     const Panels<Real>& b = job.weights.panels();
     const Tiles tiles(end_row - first_row, tile_rows(job.instruction));
-    const int span = tile_vectors(job.instruction, tiles.height + (tiles.taller > 0));
+    const int span = tile_vectors(tiles.height + (tiles.taller > 0));
     // Columns go in pieces of `span` vectors that start on a panel. Piece -1 is what comes before.
     const i64 origin = round_up(begin, kPanelVectors), first_piece = begin < origin ? -1 : 0;
     const i64 last_piece = ceil_div(end - origin + span, span) - 2;

@@ -22,26 +22,26 @@ constexpr int elements_per_k(Instruction instruction) {
   return instruction == Instruction::kBytes && kSplitsSigns ? 2 : 1;
 }
 
-// AVX2's int8 sequence needs two more registers than an FMA does.
+// AVX2's int8 sequence broadcasts two values for each row, so it takes fewer rows and more columns.
 constexpr int tile_rows(Instruction instruction) {
-  return kTileRows - (kVectorBytes == 32 && instruction == Instruction::kBytes);
+  return kVectorBytes == 32 && instruction == Instruction::kBytes ? kTileRows / 2 : kTileRows;
 }
 
 constexpr int kMaxTileVectors = 8;
 
 // A short tile spans several panels. That gives it enough sums to hide the latency of each, and
 // several streams of weights, which memory serves faster than one.
-constexpr int tile_vectors(Instruction instruction, int rows) {
-  return min(tile_rows(instruction) / rows * kPanelVectors, kMaxTileVectors);
+constexpr int tile_vectors(int rows) {
+  return min(kTileRows / rows * kPanelVectors, kMaxTileVectors);
 }
 
 // `signs` serves Instruction::kBytes alone.
 template <Instruction Kind, class V>
-INLINE V multiply_add(V sum, V a, V signs, V b) {
-  if constexpr (Kind == Instruction::kReal) return sum + a * b;
-  if constexpr (Kind == Instruction::kPairs) return add_pair_products(sum, a, b);
-  if constexpr (Kind == Instruction::kBytes) return add_byte_products(sum, a, signs, b);
-  if constexpr (Kind == Instruction::kDot) return add_dot_products(sum, a, b);
+INLINE V multiply_add(V sum, V a, V signs, const V* b) {
+  if constexpr (Kind == Instruction::kReal) return sum + a * load_bytes<V>(b, sizeof(V));
+  if constexpr (Kind == Instruction::kPairs) return add_pair_products(sum, a, *b);
+  if constexpr (Kind == Instruction::kBytes) return add_byte_products(sum, a, signs, *b);
+  if constexpr (Kind == Instruction::kDot) return add_dot_products(sum, a, *b);
 }
 
 // Floating-point sums restart after this much of K, which keeps the rounding error down. A cache
@@ -71,7 +71,8 @@ template <class Real, int Height, int Vectors, Instruction Kind>
 void multiply_tiles(const TileRun<Real>& given) {
   using V = Vector<Real>;
   constexpr bool kInteger = Kind >= Instruction::kBytes, kShort = 2 * Height <= kTileRows;
-  constexpr int kVectorsPerLine = kCacheLine / kVectorBytes;
+  // The longer side of the tile is the outer loop, so that only the shorter stays in registers.
+  constexpr bool kByRows = Height >= Vectors || Kind == Instruction::kBytes;
   TileRun<Real> run = given;
   for (; run.count > 0;
        --run.count, run.a += run.a_step, run.b += run.b_step, run.c += run.c_step) {
@@ -87,22 +88,20 @@ void multiply_tiles(const TileRun<Real>& given) {
       left -= block;
       V sums[Height][Vectors] = {};
       for (i64 k = block; k > 0; --k, a += run.a_k_stride, b += run.b_k_stride) {
-        if constexpr (kShort) {  // it would outrun the hardware prefetcher
-          UNROLL for (int v = 0; v < Vectors; v += kVectorsPerLine) {
-            __builtin_prefetch(b_at(v) + 1024 / kVectorBytes);
-          }
-        } else {
+        if constexpr (!kShort) {
           __builtin_prefetch(run.prefetch, 0, 2);
           run.prefetch += run.prefetch_step;
+        } else if constexpr (kVectorBytes == kCacheLine) {
+          // A short tile of such wide vectors outruns the hardware prefetcher.
+          UNROLL for (int v = 0; v < Vectors; ++v) __builtin_prefetch(b_at(v) + 16);
         }
-        // The longer side is the outer loop, so that only the shorter stays in registers.
         UNROLL for (int i = 0; i < Height * Vectors; ++i) {
-          const int row = Height >= Vectors ? i / Vectors : i % Height;
-          const int v = Height >= Vectors ? i % Vectors : i / Height;
+          const int row = kByRows ? i / Vectors : i % Height;
+          const int v = kByRows ? i % Vectors : i / Height;
           const Real* const from = a + row * run.a_row_stride;
           sums[row][v] = multiply_add<Kind>(sums[row][v], broadcast(from[0]),
                                             broadcast(from[elements_per_k(Kind) - 1]),
-                                            load_bytes<V>(b_at(v), sizeof(V)));
+                                            b_at(v));
         }
       }
       if constexpr (kInteger) {
@@ -131,7 +130,7 @@ template <class Real, Instruction Kind, int Index>
 constexpr auto tile_entry() {
   constexpr int kHeight = Index / kMaxTileVectors + 1, kVectors = Index % kMaxTileVectors + 1;
   void (*function)(const TileRun<Real>&) = nullptr;
-  if constexpr (is_built<Real>(Kind) && kVectors <= tile_vectors(Kind, kHeight)) {
+  if constexpr (is_built<Real>(Kind) && kHeight <= tile_rows(Kind) && kVectors <= tile_vectors(kHeight)) {
     function = multiply_tiles<Real, kHeight, kVectors, Kind>;
   }
   return function;
