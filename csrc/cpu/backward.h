@@ -253,10 +253,7 @@ class BackwardWorker {
   // A normalised row's gates are all read at once, too briefly for the hardware prefetcher.
   void prefetch_gates(i64 index) const {
     if (!d_.gates || index >= i64(partition.tokens.size())) return;
-    const Array gates = d_.gates + partition.token(index) * layer_.gate_stride();
-    for (i64 byte = 0; byte < layer_.gate_width() * size_of(gates.dtype); byte += kCacheLine) {
-      __builtin_prefetch(static_cast<const char*>(gates.data) + byte);
-    }
+    prefetch(saved_gates(index).data, layer_.gate_width() * size_of(layer_.dtype));
   }
 
   void differentiate_normalized(i64 index, i64 slot, int slice) const {

@@ -16,7 +16,7 @@ class Gemm {
       : threads_(threads), has_dot_(processor.vnni && kMayUseDot) {
     if (!usage.store && !multiplies_pairs(usage.dtype)) return;
     // An encoded value takes at most two bytes.
-    encoded_ = Scratch(max_rows * (vectors_for<Real>(max_columns) / 2 + 2) * kVectorBytes);
+    encoded_ = Scratch(max_rows * row_stride<float>(2 * code_words(max_columns)) * kVectorBytes);
     row_scales_ = Scratch(max_rows * sizeof(RowScale));
   }
 
@@ -89,7 +89,7 @@ class Gemm {
   Rows<float> encode(Rows<float> a, i64 rows, const PackedWeights<float>& weights,
                      Instruction instruction) {
     const i64 elements = weights.panels().k * elements_per_k(instruction), count = weights.k();
-    const Rows<float> to{static_cast<Floats*>(encoded_.data()), vectors_for<float>(elements) | 1};
+    const Rows<float> to{static_cast<Floats*>(encoded_.data()), row_stride<float>(elements)};
     threads_.parallel_for(rows, rows * count / 2, [&](i64 begin, i64 end) {
       for (i64 row = begin; row < end; ++row) {
         if (instruction == Instruction::kPairs) {
@@ -134,6 +134,10 @@ class Gemm {
     do {
       run.k = min(block, b.k - k);
       run.accumulate = job.accumulate || k > 0;
+      // Other cores wrote part of A, and its cache lines would come from them one by one.
+      for (i64 row = first_row; threads_.size() > 1 && row < end_row; ++row) {
+        prefetch(job.a.scalars(row) + k, run.k * run.a_k_stride * sizeof(Real));
+      }
       for (i64 piece = start, left = last_piece - first_piece; left >= 0; piece += step, --left) {
         const i64 v = first_vector(piece), vectors = min(end, origin + (piece + 1) * span) - v;
         run.b = b.column(v) + k * b.k_stride;
@@ -163,14 +167,23 @@ class Gemm {
   static void multiply_strips(const Job& job, i64 first_row, i64 end_row, i64 begin, i64 end) {
     const PackedWeights<Real>& weights = job.weights;
     const Tiles tiles(end_row - first_row, kStripRows);
+    // Each tile prefetches its share of the next strip, a little in each turn of its inner loop.
+    const i64 share = kLanes<Real> * weights.strip(0).row_bytes / tiles.count;
+    const i64 turns = weights.panels().k / kStripGroup;
+    const i64 step = min(kCacheLine, ceil_div(share, max(turns, 1)));
     for (i64 turn = begin; turn < end; ++turn) {
       const i64 v = job.descending ? begin + end - 1 - turn : turn;
       const Strip strip = weights.strip(v);
+      const char* const next = weights.strip(turn + 1 == end  ? v
+                                             : job.descending ? v - 1
+                                                              : v + 1)
+                                   .first;
       for (i64 tile = 0, row = first_row; tile < tiles.count; ++tile) {
         const int height = tiles.height + (tile < tiles.taller);
         strip_function<Real>(height, job.instruction, weights.dtype())(
             job.a.scalars(row), job.a.stride * kLanes<Real>, weights.panels().k, strip,
-            weights.dtype(), {job.out[row] + v, job.out.stride}, job.accumulate);
+            weights.dtype(), {job.out[row] + v, job.out.stride}, job.accumulate,
+            next + tile * share, step);
         row += height;
       }
     }

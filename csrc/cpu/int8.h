@@ -51,16 +51,20 @@ constexpr bool kMayUseDot = false, kDotIsUnsigned = false;
 // Negating w would need no offset, but vpsignb competes with the multiplications for their ports.
 constexpr bool kSplitsSigns = true;
 
-INLINE Floats add_byte_products(Floats sum, Floats magnitudes, Floats signs, const Floats& weights) {
+INLINE Floats add_byte_products(Floats sum, Floats magnitudes, Floats signs,
+                                const Floats& weights) {
 #ifdef __AVX512F__
   const Words flipped = (Words)weights ^ (Words)signs;
   const __m512i pairs = _mm512_maddubs_epi16((__m512i)magnitudes, (__m512i)flipped);
   return (Floats)((Words)sum + (Words)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #else
-  // The tile leaves one register free. Compilers would overlap these, or keep the weights, and spill.
+  // The tile leaves one register free. Compilers would overlap these, or keep the weights, and
+  // spill.
   Floats product;
-  asm volatile("vpxor %2, %3, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %1, %5, %1\n\tvpaddd %1, %0, %0"
-      : "+x"(sum), "=&x"(product) : "m"(weights), "x"(signs), "x"(magnitudes), "x"(_mm256_set1_epi16(1)));
+  asm volatile(
+      "vpxor %2, %3, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %1, %5, %1\n\tvpaddd %1, %0, %0"
+      : "+x"(sum), "=&x"(product)
+      : "m"(weights), "x"(signs), "x"(magnitudes), "x"(_mm256_set1_epi16(1)));
   return sum;
 #endif
 }

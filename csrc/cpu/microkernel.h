@@ -100,8 +100,7 @@ void multiply_tiles(const TileRun<Real>& given) {
           const int v = kByRows ? i % Vectors : i / Height;
           const Real* const from = a + row * run.a_row_stride;
           sums[row][v] = multiply_add<Kind>(sums[row][v], broadcast(from[0]),
-                                            broadcast(from[elements_per_k(Kind) - 1]),
-                                            b_at(v));
+                                            broadcast(from[elements_per_k(Kind) - 1]), b_at(v));
         }
       }
       if constexpr (kInteger) {
@@ -130,7 +129,8 @@ template <class Real, Instruction Kind, int Index>
 constexpr auto tile_entry() {
   constexpr int kHeight = Index / kMaxTileVectors + 1, kVectors = Index % kMaxTileVectors + 1;
   void (*function)(const TileRun<Real>&) = nullptr;
-  if constexpr (is_built<Real>(Kind) && kHeight <= tile_rows(Kind) && kVectors <= tile_vectors(kHeight)) {
+  if constexpr (is_built<Real>(Kind) && kHeight <= tile_rows(Kind) &&
+                kVectors <= tile_vectors(kHeight)) {
     function = multiply_tiles<Real, kHeight, kVectors, Kind>;
   }
   return function;

@@ -133,6 +133,11 @@ void write_row(Array to, const Vector<Real>* from, i64 count) {
   for (; i < count; i += kLanes<Real>) store<Real>(to, i, count - i, *from++);
 }
 
+INLINE void prefetch(const void* from, i64 bytes) {
+  for (i64 at = 0; at < bytes; at += kCacheLine)
+    __builtin_prefetch(static_cast<const char*>(from) + at);
+}
+
 inline void zero_row(Array to, i64 count) {
   if (to) std::memset(to.data, 0, count * size_of(to.dtype));
 }
@@ -140,6 +145,13 @@ inline void zero_row(Array to, i64 count) {
 template <class Real>
 constexpr i64 vectors_for(i64 count) {
   return ceil_div(count, kLanes<Real>);
+}
+
+// The vectors from one row of scratch to the next: whole cache lines, so that threads share none,
+// and an odd number of them, which spreads a column over the sets of the cache.
+template <class Real>
+constexpr i64 row_stride(i64 columns) {
+  return (ceil_div(columns * sizeof(Real), kCacheLine) | 1) * (kCacheLine / kVectorBytes);
 }
 
 // A view of a matrix whose rows are whole vectors.
@@ -159,10 +171,9 @@ template <class Real>
 class Matrix : public Rows<Real> {
  public:
   Matrix() = default;
-  // Rows start at -margin. An odd stride spreads a column over the sets of the cache.
+  // Rows start at -margin.
   Matrix(i64 rows, i64 columns, i64 margin = 0)
-      : Rows<Real>{nullptr, vectors_for<Real>(columns) | 1},
-        memory_((margin + rows) * row_bytes()) {
+      : Rows<Real>{nullptr, row_stride<Real>(columns)}, memory_((margin + rows) * row_bytes()) {
     this->data = static_cast<Vector<Real>*>(memory_.data()) + margin * this->stride;
   }
 

@@ -8,10 +8,11 @@ namespace lstm::cpu::INSTRUCTION_SET {
 // Its tile is up to kStripRows rows of A by kStripGroup rows of W.
 constexpr int kStripGroup = 4, kStripRows = kTileRows * kPanelVectors / kStripGroup;
 
-// Multiplies a few rows by one strip, which gives one vector of each row of `out`.
+// Multiplies a few rows by one strip, which gives one vector of each row of `out`. Each turn of
+// the inner loop prefetches `next` and moves it on by `next_step` bytes.
 template <class Real, int Height, Instruction Kind, bool Widens>
 void multiply_strip(const Real* a, i64 a_stride, i64 k_size, const Strip& strip, Dtype dtype,
-                    Rows<Real> out, bool accumulate) {
+                    Rows<Real> out, bool accumulate, const char* next, i64 next_step) {
   using V = Vector<Real>;
   constexpr int kWidth = kLanes<Real>, kGroup = min(kWidth, Height == 1 ? 8 : kStripGroup);
   V partial[Height][kWidth / kGroup];
@@ -24,6 +25,7 @@ void multiply_strip(const Real* a, i64 a_stride, i64 k_size, const Strip& strip,
     }
     V sums[Height][kGroup] = {};
     const auto add = [&](i64 k, i64 count, i64 weight_bytes) LAMBDA_INLINE {
+      if (Height > 1) __builtin_prefetch(std::exchange(next, next + next_step), 0, 2);
       V values[Height];
       UNROLL for (int row = 0; row < Height; ++row) {
         values[row] = load_bytes<V>(a + row * a_stride + k, count * sizeof(Real));
