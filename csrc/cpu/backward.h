@@ -31,7 +31,7 @@ struct BackwardWeights {
 
   GateWeights<Real> gates;
   PackedWeights<Real> input, recurrent, unprojection, projection;
-  Array dx;  // where this direction's parallel_for of the input gradient goes
+  Array dx;  // where this direction's part of the input gradient goes
 };
 
 // The gradient of W_hh pairs each token's dz with its h_prev. Where the gates were saved, y is not
@@ -69,7 +69,7 @@ class BackwardWorker {
         dc_(partition.block_rows, layer.hidden),
         d_unprojected_(layer.projected() ? partition.block_rows : 0, layer.hidden),
         normalizing_(layer.normalized() ? partition.row_slices() : 0,
-                     (2 * kGates + NormalizedRow<Real>::kScratch) * vectors_ * kLanes<Real>),
+                     NormalizedRow<Real>::kScratch * vectors_ * kLanes<Real>),
         next_row_(partition.chunk_size),
         pending_row_(partition.block_rows) {}
 
@@ -154,95 +154,14 @@ class BackwardWorker {
     });
   }
 
-  // The gradient of a step's output: what the next step sent back, plus dy.
-  INLINE V total_dh(Array dy, i64 slot, i64 v) const {
-    const i64 at = v * kLanes<Real>;
-    return dy ? dh_[slot][v] + load<Real>(dy, at, layer_.output - at) : dh_[slot][v];
-  }
-
   void unproject(i64 t, i64 first, i64 rows) {
     partition.for_each(rows, 4 * layer_.output, [&](i64 slot) {
       const Array dy = d_.dy + partition.element(layer_.dy_strides, first + slot);
-      for (i64 v = 0; v < vectors_for<Real>(layer_.output); ++v) {
-        dh_total_[first + slot][v] = total_dh(dy, slot, v);
-      }
+      V* const total = dh_total_[first + slot];
+      read_row<Real>(total, dy, layer_.output);
+      for (i64 v = 0; v < vectors_for<Real>(layer_.output); ++v) total[v] += dh_[slot][v];
     });
     gemm_.multiply(dh_total_.from(first), rows, weights_.unprojection, d_unprojected_, t % 2);
-  }
-
-  // Where the cell's output for a token goes, or null if nothing needs it.
-  INLINE V* rebuilt_h(i64 index) const {
-    if (layer_.projected()) return unprojected_[index];
-    return next_row_[index] ? h_prev_[*next_row_[index]] : nullptr;
-  }
-
-  // Takes dh and dc to dz for slots [begin, end) of the step whose first token is `first`.
-  void differentiate(i64 first, i64 begin, i64 end, int slice) const {
-    for (i64 slot = begin; d_.dc_steps && slot < end; ++slot) {
-      const Array dc =
-          d_.dc_steps + partition.token(first + slot) * layer_.directions * layer_.hidden;
-      for (i64 v = 0; v < vectors_; ++v) dc_[slot][v] += units(dc, v);
-    }
-    if (layer_.normalized()) {
-      for (i64 slot = begin; slot < end; ++slot)
-        differentiate_normalized(first + slot, slot, slice);
-    } else {
-      with_kind(layer_.kind,
-                [&](auto kind) { differentiate_cells<kind.value>(first, begin, end, slice); });
-    }
-  }
-
-  INLINE V units(Array row, i64 v) const {
-    return load<Real>(row, v * kLanes<Real>, layer_.hidden - v * kLanes<Real>);
-  }
-
-  template <CellKind Kind>
-  void differentiate_cells(i64 first, i64 begin, i64 end, int slice) const {
-    const i64 hidden = layer_.hidden;
-    const Dtype dtype = layer_.dtype;
-    const bool projected = layer_.projected();
-    const auto totals = gradients.cell_sums(slice);
-    for (i64 slot = begin; slot < end; ++slot) {
-      const i64 index = first + slot, token = partition.token(index);
-      const Array gates = saved_gates(index), cells = d_.cells + token * hidden;
-      const Array dy = projected ? Array{} : d_.dy + partition.element(layer_.dy_strides, index);
-      const V* const carried_dh = projected ? d_unprojected_[slot] : dh_[slot];
-      V *const carried_dc = dc_[slot], *const h = rebuilt_h(index);
-      const Array recurrent_dz = dz_.array(index), input_dz = this->input_dz().array(index);
-      weights_.gates.template for_each_cell<Kind>(
-          0, vectors_, [&](const auto& cell, i64 v, i64 count) LAMBDA_INLINE {
-            using Values = typename std::decay_t<decltype(cell)>::Value;
-            const i64 unit = v * kLanes<Real>;
-            Values z[kGates], c_prev, dh = Values::at(carried_dh + v), dz[kGates], sums[kSums] = {};
-            with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
-              const auto read = [&](Array from, i64 at) LAMBDA_INLINE {
-                return access.template load_bundle<Values>(from, at + unit, count);
-              };
-              UNROLL for (int gate = 0; gate < kGates; ++gate) z[gate] = read(gates, gate * hidden);
-              c_prev = read(cells, 0);
-              if (dy) dh += read(dy, 0);
-            });
-            const auto jacobian = cell.linearize(z, c_prev);
-            Values dc = Values::at(carried_dc + v);
-            cell.backward(jacobian, dh, dc, dz, sums);
-            dc.put(carried_dc + v);
-            UNROLL for (int i = 0; i < Values::kSize; ++i) {
-              UNROLL for (int sum = 0; sum < kSums; ++sum) {
-                if (sum < kGates || cell.has_peephole) totals[v + i][sum] += sums[sum][i];
-              }
-            }
-            with_access<Real>(kDtypeOf<Real>, count, [&](auto access) LAMBDA_INLINE {
-              UNROLL for (int gate = 0; gate < kGates; ++gate) {
-                const auto write = [&](Array to, int block) LAMBDA_INLINE {
-                  if (block >= 0) access.store(to, block * hidden + unit, count, dz[gate]);
-                };
-                write(recurrent_dz, recurrent_block(Kind, gate));
-                if (!sums_gemms(Kind)) write(input_dz, input_block(Kind, gate));
-              }
-            });
-            if (h) jacobian.h.put(h + v);
-          });
-    }
   }
 
   INLINE Array saved_gates(i64 index) const {
@@ -250,33 +169,43 @@ class BackwardWorker {
                     : recomputed_.array(index);
   }
 
-  // A normalised row's gates are all read at once, too briefly for the hardware prefetcher.
-  void prefetch_gates(i64 index) const {
-    if (!d_.gates || index >= i64(partition.tokens.size())) return;
-    prefetch(saved_gates(index).data, layer_.gate_width() * size_of(layer_.dtype));
+  INLINE BackwardRow<Real> row_at(i64 index, i64 slot, int slice) const {
+    const bool projected = layer_.projected();
+    return {saved_gates(index),
+            d_.cells + partition.token(index) * layer_.hidden,
+            projected ? Array{} : d_.dy + partition.element(layer_.dy_strides, index),
+            projected ? d_unprojected_[slot] : dh_[slot],
+            dc_[slot],
+            projected          ? unprojected_[index]
+            : next_row_[index] ? h_prev_[*next_row_[index]]
+                               : nullptr,
+            input_dz().array(index),
+            dz_.array(index),
+            gradients.cell_sums(slice)};
   }
 
-  void differentiate_normalized(i64 index, i64 slot, int slice) const {
-    const i64 token = partition.token(index), hidden = layer_.hidden;
-    const Array saved = saved_gates(index);
-    const Array dy = d_.dy + partition.element(layer_.dy_strides, index);
-    V *const input = normalizing_[slice], *const recurrent = input + kGates * vectors_;
-    prefetch_gates(index + 1);
-    for (int gate = 0; gate < kGates; ++gate) {
-      const Array from_input = saved + gate * hidden, from_h = from_input + kGates * hidden;
-      for (i64 v = 0; v < vectors_; ++v) {
-        input[v * kGates + gate] = units(from_input, v);
-        recurrent[v * kGates + gate] = units(from_h, v);
-      }
+  // Takes dh and dc to dz for slots [begin, end) of the step whose first token is `first`.
+  void differentiate(i64 first, i64 begin, i64 end, int slice) const {
+    const GateWeights<Real>& gates = weights_.gates;
+    for (i64 slot = begin; d_.dc_steps && slot < end; ++slot) {
+      const Array dc =
+          d_.dc_steps + partition.token(first + slot) * layer_.directions * gates.hidden;
+      for (i64 v = 0; v < vectors_; ++v) dc_[slot][v] += gates.units(dc, v);
     }
-    const auto c_prev = [&, cells = d_.cells + token * hidden](i64 v) { return units(cells, v); };
-    const auto dh = [&](i64 v) {
-      return layer_.projected() ? d_unprojected_[slot][v] : total_dh(dy, slot, v);
-    };
-    NormalizedRow(weights_.gates, input, recurrent)
-        .backward(c_prev, dh, dc_[slot], gradients.cell_sums(slice), gradients.gain_sums(slice),
-                  recurrent + kGates * vectors_, rebuilt_h(index), input_dz().array(index),
-                  dz_.array(index));
+    if (!layer_.normalized()) {
+      return with_kind(layer_.kind, [&](auto kind) {
+        for (i64 slot = begin; slot < end; ++slot)
+          backward_row<kind.value>(gates, row_at(first + slot, slot, slice));
+      });
+    }
+    for (i64 slot = begin, index = first + begin; slot < end; ++slot, ++index) {
+      // A normalised row's gates are all read at once, too briefly for the hardware prefetcher.
+      if (d_.gates && index + 1 < i64(partition.tokens.size())) {
+        prefetch(saved_gates(index + 1).data, layer_.gate_width() * size_of(layer_.dtype));
+      }
+      backward_normalized_row(gates, row_at(index, slot, slice), gradients.gain_sums(slice),
+                              normalizing_[slice]);
+    }
   }
 
   // Takes dh through the recurrent weights, then dropout and resets, to the step before.

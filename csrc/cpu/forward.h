@@ -1,6 +1,7 @@
 // The forward pass of one layer.
 #pragma once
 
+#include "cpu/cell_rows.h"
 #include "cpu/normalized.h"
 #include "cpu/partition.h"
 
@@ -20,7 +21,7 @@ struct ForwardWeights {
   // The packed weights in the layer's store, which the first call makes.
   static const ForwardWeights& stored(const Layer& layer, const Weights& w) {
     static const char kForm = 0;  // its address tells this instruction set's entry from the others'
-    return layer.store->get<ForwardWeights>({w.hh.data, &kForm}, [&] {
+    return layer.store->get<ForwardWeights>(WeightStore::key_of(&kForm, w), [&] {
       const auto made = std::make_shared<ForwardWeights>(layer, w);
       made->pack(0, 1);
       return made;
@@ -118,80 +119,49 @@ class ForwardWorker {
     partition.drop(h_before(t).scalars(slot), slot);
   }
 
-  void update(i64 t, i64 first, i64 rows) {
-    gemm_.multiply_gates(h_before(t), rows, weights_.gates.recurrent, recurrent_gates_, t % 2,
-                         [&](i64 begin, i64 end) {
-                           with_kind(layer_.kind, [&](auto kind) {
-                             update_cells<kind.value>(t, first, rows, begin, end);
-                           });
-                         });
+  INLINE ForwardRow<Real> row_at(i64 t, i64 first, i64 slot) const {
+    const i64 token = partition.token(first + slot), hidden = layer_.hidden;
+    const i64 output_at = token * layer_.directions * hidden;
+    return {input_gates_[first + slot],
+            recurrent_gates_[slot],
+            c_[slot],
+            cell_output(t)[slot],
+            layer_.projected() ? Array{nullptr, layer_.dtype} : d_.y + output_at,
+            d_.c_steps + output_at,
+            d_.cells + token * hidden,
+            d_.gates + token * layer_.gate_stride()};
   }
 
-  // Vectors [begin, end) of the units. Results go to the tensors from here, so that the traffic to
-  // memory overlaps the arithmetic.
-  template <CellKind Kind>
-  void update_cells(i64 t, i64 first, i64 rows, i64 begin, i64 end) const {
-    const i64 hidden = layer_.hidden;
-    const Dtype dtype = layer_.dtype;
-    for (i64 slot = 0; slot < rows; ++slot) {
-      const V *const input = input_gates_[first + slot], *const recurrent = recurrent_gates_[slot];
-      V *const h = cell_output(t)[slot], *const c = c_[slot];
-      const i64 token = partition.token(first + slot),
-                output_at = token * layer_.directions * hidden;
-      const Array y = layer_.projected() ? Array{} : d_.y, c_steps = d_.c_steps;
-      const Array gates = d_.gates, cells = d_.cells;
-      const i64 gates_at = token * layer_.gate_stride();
-      weights_.gates.template for_each_cell<Kind>(
-          begin, end, [&](const auto& cell, i64 v, i64 count) LAMBDA_INLINE {
-            using Values = typename std::decay_t<decltype(cell)>::Value;
-            const i64 unit = v * kLanes<Real>;
-            Values z[kGates];
-            UNROLL for (int gate = 0; gate < kGates; ++gate) {
-              z[gate] = Values::of([&](int i) LAMBDA_INLINE {
-                return gate_value(Kind, gate, v + i, input, recurrent);
-              });
-            }
-            const Values c_prev = Values::at(c + v);
-            with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
-              if (cells) access.store(cells, token * hidden + unit, count, c_prev);
-              if (!gates) return;
-              UNROLL for (int gate = 0; gate < kGates; ++gate) {
-                access.store(gates, gates_at + gate * hidden + unit, count, z[gate]);
-              }
-            });
-            const auto step = cell.forward(z, c_prev);
-            step.c.put(c + v);
-            step.h.put(h + v);
-            with_access<Real>(dtype, count, [&](auto access) LAMBDA_INLINE {
-              if (y) access.store(y, output_at + unit, count, step.h);
-              if (c_steps) access.store(c_steps, output_at + unit, count, step.c);
-            });
-          });
-    }
+  void update(i64 t, i64 first, i64 rows) {
+    const GateWeights<Real>& gates = weights_.gates;
+    with_kind(layer_.kind, [&](auto kind) {
+      gemm_.multiply_gates(h_before(t), rows, gates.recurrent, recurrent_gates_, t % 2,
+                           [&](i64 begin, i64 end) {
+                             for (i64 slot = 0; slot < rows; ++slot)
+                               forward_row<kind.value>(gates, row_at(t, first, slot), begin, end);
+                           });
+    });
   }
 
   void update_normalized(i64 t, i64 first, i64 rows) {
     const GateWeights<Real>& gates = weights_.gates;
     gemm_.multiply(h_before(t), rows, gates.recurrent, recurrent_gates_, t % 2);
-    partition.for_each(rows, 140 * layer_.hidden, [&](i64 slot) {
-      const i64 token = partition.token(first + slot), hidden = layer_.hidden;
-      const V *const input = input_gates_[first + slot], *const recurrent = recurrent_gates_[slot];
-      write_row<Real>(d_.cells + token * hidden, c_[slot], hidden);
-      NormalizedRow(gates, input, recurrent).forward(c_[slot], cell_output(t)[slot]);
-      if (d_.gates) gates.save(d_.gates + token * layer_.gate_stride(), input, recurrent);
-      write_row<Real>(d_.c_steps + token * layer_.directions * hidden, c_[slot], hidden);
-      if (!layer_.projected()) write_output(t, first, slot);
+    partition.for_each(rows, 140 * gates.hidden, [&](i64 slot) {
+      const ForwardRow<Real> row = row_at(t, first, slot);
+      write_row<Real>(row.cells, row.c, gates.hidden);
+      NormalizedRow(gates, row.input, row.recurrent).forward(row.c, row.h);
+      if (row.gates) gates.save(row.gates, row.input, row.recurrent);
+      write_row<Real>(row.c_steps, row.c, gates.hidden);
+      write_row<Real>(row.y, row.h, gates.hidden);
     });
   }
 
   void project(i64 t, i64 first, i64 rows) {
     gemm_.multiply(unprojected_, rows, weights_.projection, h_after(t), t % 2);
-    partition.for_each(rows, 2 * layer_.output, [&](i64 slot) { write_output(t, first, slot); });
-  }
-
-  void write_output(i64 t, i64 first, i64 slot) const {
-    write_row<Real>(d_.y + partition.token(first + slot) * layer_.y_stride(), h_after(t)[slot],
-                    layer_.output);
+    partition.for_each(rows, 2 * layer_.output, [&](i64 slot) {
+      write_row<Real>(d_.y + partition.token(first + slot) * layer_.y_stride(), h_after(t)[slot],
+                      layer_.output);
+    });
   }
 
   const Layer& layer_;

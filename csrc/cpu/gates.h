@@ -50,9 +50,8 @@ class GateWeights {
     }
     if (w.ln_ih) gains = reinterpret_cast<Gains<Real>*>(parameters_[kSums]);
     for (i64 v = 0; v < vectors; ++v) {
-      const i64 unit = v * kLanes<Real>;
       const auto part = [&](Array from, int block) {
-        return from && block >= 0 ? load<Real>(from, block * hidden + unit, hidden - unit) : V{};
+        return from && block >= 0 ? units(from + block * hidden, v) : V{};
       };
       for (int gate = 0; gate < kGates; ++gate) {
         parameters_[gate][v] =
@@ -68,6 +67,11 @@ class GateWeights {
       gains[v].cell = part(w.ln_c, 0);
       gains[v].cell_bias = part(w.ln_c_bias, 0);
     }
+  }
+
+  // Vector v of a row with an element for each unit.
+  INLINE V units(Array row, i64 v) const {
+    return load<Real>(row, v * kLanes<Real>, hidden - v * kLanes<Real>);
   }
 
   // The columns of either GEMM's result.

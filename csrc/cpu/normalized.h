@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/gates.h"
+#include "cpu/cell_rows.h"
 #include "normalized_cell.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
@@ -41,14 +41,14 @@ class NormalizedRow {
     }
   }
 
-  // The vectors of scratch that backward needs for each vector of units.
-  static constexpr int kScratch = sizeof(Step) / sizeof(V) + 1 + kGates;
+  // The vectors of scratch that backward_normalized_row needs for each vector of units.
+  static constexpr int kScratch = sizeof(Step) / sizeof(V) + 1 + 3 * kGates;
 
-  // Moves dc one step back, adds to the sums, and writes h and the gradients of the two GEMMs,
-  // which are dense. c_prev(v) and dh(v) give vectors of the previous c and of the gradient of h.
-  template <class PreviousCell, class OutputGradient>
-  void backward(const PreviousCell& c_prev, const OutputGradient& dh, V* dc, V (*sums)[kSums],
-                Gains<Real>* gain_sums, V* scratch, V* h, Array d_input, Array d_recurrent) const {
+  void backward(const BackwardRow<Real> row, Gains<Real>* gain_sums, V* scratch) const {
+    const auto c_prev = [&](i64 v) { return weights_.units(row.c_prev, v); };
+    const auto dh = [&](i64 v) {
+      return row.dy ? row.dh[v] + weights_.units(row.dy, v) : row.dh[v];
+    };
     V *const c = scratch, *const dz = c + vectors_;
     auto* const steps = reinterpret_cast<NormalizedStep<Math>*>(dz + kGates * vectors_);
     for (i64 v = 0; v < vectors_; ++v) {
@@ -68,7 +68,7 @@ class NormalizedRow {
       gain_sums[v].cell += d_shifted * n;
       gain_sums[v].cell_bias += d_shifted;
       cell_means.add(dz[v * kGates] = d_shifted * weights_.gains[v].cell, n);
-      if (h) h[v] = full.step.h;
+      if (row.h) row.h[v] = full.step.h;
     }
     cell_means.close(unit_share_);
 
@@ -77,9 +77,9 @@ class NormalizedRow {
       const auto cell = cell_at(v);
       const Gains<Real>& gains = weights_.gains[v];
       const V n = cell_moments.normalized(c[v]);
-      dc[v] += live(cell_means.gradient(cell_moments, dz[v * kGates], n), v);
+      row.dc[v] += live(cell_means.gradient(cell_moments, dz[v * kGates], n), v);
       V d[kGates];
-      cell.backward(steps[v].linearize(cell, c_prev(v)), dh(v), dc[v], d, sums[v]);
+      cell.backward(steps[v].linearize(cell, c_prev(v)), dh(v), row.dc[v], d, row.sums[v]);
       UNROLL for (int gate = 0; gate < kGates; ++gate) {
         const i64 at = v * kGates + gate;
         const V n_input = input_moments_.normalized(input_[at]);
@@ -102,8 +102,8 @@ class NormalizedRow {
                       means.gradient(of, dz[at] * gain, of.normalized(product)));
         };
         const Gains<Real>& gains = weights_.gains[v];
-        write(d_input, input_means, input_moments_, gains.input[gate], input_[at]);
-        write(d_recurrent, recurrent_means, recurrent_moments_, gains.recurrent[gate],
+        write(row.input_dz, input_means, input_moments_, gains.input[gate], input_[at]);
+        write(row.recurrent_dz, recurrent_means, recurrent_moments_, gains.recurrent[gate],
               recurrent_[at]);
       }
     }
@@ -190,5 +190,17 @@ class NormalizedRow {
   const V *const input_, *const recurrent_;
   Moments<Real> input_moments_, recurrent_moments_;
 };
+
+template <class Real>
+void backward_normalized_row(const GateWeights<Real>& weights, const BackwardRow<Real>& row,
+                             Gains<Real>* gain_sums, Vector<Real>* scratch) {
+  const i64 size = kGates * weights.vectors;
+  for (int block = 0; block < 2 * kGates; ++block) {
+    const Array from = row.gates + block * weights.hidden;
+    Vector<Real>* const to = scratch + block / kGates * size + block % kGates;
+    for (i64 v = 0; v < weights.vectors; ++v) to[v * kGates] = weights.units(from, v);
+  }
+  NormalizedRow(weights, scratch, scratch + size).backward(row, gain_sums, scratch + 2 * size);
+}
 
 }  // namespace lstm::cpu::INSTRUCTION_SET

@@ -1,4 +1,4 @@
-// Threads that help one leader with the loops of a sequential job.
+// A group of threads that share the loops of one leader, which runs the rest of its job alone.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,8 @@ class ThreadGroup {
     parallel_slices(count, cost, [&](int, i64 begin, i64 end) { body(begin, end); });
   }
 
-  // Likewise body(slice, begin, end). The pieces do not depend on which threads take them.
+  // Calls body(slice, begin, end) on pieces of [0, count). They are the same whichever threads take
+  // them, so sums that are kept for each slice repeat bit for bit.
   template <class Body>
   void parallel_slices(i64 count, i64 cost, const Body& body) {
     const auto run =

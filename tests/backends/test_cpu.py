@@ -175,3 +175,10 @@ def test_what_is_left_to_amx(
     assert cpu.yields_to_torch(call) == expected
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert not cpu.yields_to_torch(call)
+
+
+@torch.no_grad()
+def test_frozen_directions_that_share_one_matrix_keep_their_own_others():
+    lstm, x = torch.nn.LSTM(5, 7, bidirectional=True), torch.randn(4, 2, 5)
+    lstm.weight_hh_l0_reverse = lstm.weight_hh_l0
+    torch.testing.assert_close(freeze(lstm)(x), lstm(x))
