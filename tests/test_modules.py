@@ -1,7 +1,6 @@
 """FusedLSTM and FusedLSTMCell behave as the classes that they replace."""
 
 import copy
-import io
 import pickle
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from lstm_ext.backends import passes
 from lstm_ext.core import bounded, checks
 from lstm_ext.engines import prepared
 from tests.helpers import assert_same, loss_of, pair, randn, tensors_in, values_and_gradients
+from tests.storing import safely_loaded
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -252,10 +252,9 @@ class StoredSubclass(nn.LSTM):
     """A stored file names it."""
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
 def test_modules_saved_by_each_release_open(release):
-    saved = (Path(__file__).parent / "data" / f"modules_{release}.pt").read_bytes()
-    for module, x, expected in torch.load(io.BytesIO(saved), weights_only=False):
+    for module, x, expected in safely_loaded(Path(__file__).parent / f"data/modules_{release}.pt"):
         torch.testing.assert_close(module(x), expected)
 
 
