@@ -5,6 +5,7 @@ raises. Backward reads copies, except of the GEMMs' operands, which the loop wou
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -36,14 +37,24 @@ def run(job: Job, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     if job.program.backward is None:
         return _forward(job, operands)[:-1]  # type: ignore[return-value]
     states, inputs, rows, vectors, weights = job.program.step.sizes.group(operands)
-    lengths, resets = (t if t is None else t.clone() for t in job.walk[3:])
+    if job.walk.lengths is not None or job.walk.resets is not None:
+        lengths, resets = (t if t is None else t.clone() for t in job.walk[3:])
+        job = job._replace(walk=job.walk._replace(lengths=lengths, resets=resets))
+    read = _vectors_in_backward(job.program)
     return _apply(  # type: ignore[no-any-return]
-        job._replace(walk=job.walk._replace(lengths=lengths, resets=resets)),
+        job,
         *map(Tensor.clone, states),
         *map(_alias, inputs),
-        *map(Tensor.clone, [*rows, *vectors]),
-        *map(_alias, weights),
+        *map(Tensor.clone, rows),
+        *(vector.clone() if k in read else vector for k, vector in enumerate(vectors)),
+        *weights,
     )
+
+
+@lru_cache(512)
+def _vectors_in_backward(program: Program) -> set[int]:
+    assert program.backward is not None
+    return {node.detail for node in program.backward.nodes if node.op == "vector"}
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -93,28 +104,32 @@ def _backward(job: Job, operands: Sequence[Tensor], saved: Any, incoming: Tensor
     states, inputs, rows, vectors, weights = sizes.group(operands)
     wanted = sizes.group(program.needed)
 
-    def gradients(tensors: Sequence[Tensor], kind: int, *leading: int) -> list[Tensor | None]:
+    def gradients(tensors: Sequence[Tensor], kind: int, *leading: int) -> list[Any]:
         pairs = zip(tensors, wanted[kind], strict=True)
         return [t.new_empty(*leading, *t.shape) if is_wanted else None for t, is_wanted in pairs]
 
     of_states = [state.new_empty(state.shape) for state in states]
+    late = [states[0].new_empty(job.walk.batch, len(weights[k])) for k, _ in program.late_gradients]
     of_inputs, of_rows = gradients(inputs, 1), gradients(rows, 2, job.walk.steps)
     of_vectors, of_weights = gradients(vectors, 3), gradients(weights, 4)
     if saved is not None:
         saved = saved.to(
             states[0].device, torch.promote_types(program.dtype, torch.float32)
         ).contiguous()
-    read = incoming[1:], [*inputs, incoming[0]], rows, vectors, weights
+    read = [*incoming[1:], *[None] * len(late)], [*inputs, incoming[0]], rows, vectors, weights
     job.launch(
         True,
         states[0].device,
         *read,
-        of_states,
+        of_states + late,
         [*of_inputs, *of_rows],
         saved,
         of_vectors,
         of_weights,
     )
+    for (weight, state), gradient in zip(program.late_gradients, late, strict=True):
+        with without_autocast():
+            of_weights[weight].addmm_(gradient.t(), states[state])
     of_rows = [gradient if gradient is None else gradient.sum(0) for gradient in of_rows]
     return *of_states, *of_inputs, *of_rows, *of_vectors, *of_weights
 

@@ -18,7 +18,7 @@ from lstm_ext.scanning.backends import Backend, backend_for
 from lstm_ext.scanning.loop import Loop, Walk
 from lstm_ext.scanning.program.ir import Program
 from lstm_ext.scanning.torch_private import without_autocast, without_dynamo
-from lstm_ext.scanning.tracing.hoisting import Hoisting
+from lstm_ext.scanning.tracing.hoisting import Hoisting, conformed
 
 Results = tuple[Tensor, Sequence[Tensor]]
 _FUSED = Route(None, "the fused kernels", fused=True)
@@ -156,10 +156,11 @@ def _prepare(
     plan, recordings, _ = fusion
     device, differentiates = states[0].device, torch.is_grad_enabled()
     with without_autocast():
-        hoisting = Hoisting(recordings, inputs, walk.without_padding, walk.reverse, device)
-        operands = [state.reshape(walk.batch, -1).to(plan.lowered.dtype) for state in states]
-        operands += hoisting.operands(plan.lowered, walk.batch)
-    program = plan.program(tuple(differentiates and t.requires_grad for t in operands))
+        pairs = zip(states, plan.lowered.step.sizes.states, strict=True)
+        operands = [conformed(t, (walk.batch, n), plan.lowered.dtype, device) for t, n in pairs]
+        operands += Hoisting(plan.trace, recordings, inputs, walk, device).operands(plan.lowered)
+    needed = tuple(differentiates and operand.requires_grad for operand in operands)
+    program = plan.program(needed, rebuilds_states=device.type == "cpu")
     scalars = [0.0 if isinstance(s, torch.Generator) else float(s) for s in recordings[0].slots]
     backend = backend_for(device)
     assert backend is not None
@@ -174,10 +175,10 @@ def _run_fused(
 ) -> Results:
     output, *last = autograd.run(job, operands)
     last = [
-        t.reshape(state.shape).to(dtype)
-        for t, state, dtype in zip(last, states, dtypes, strict=True)
+        conformed(t, s.shape, dtype, s.device)
+        for t, s, dtype in zip(last, states, dtypes, strict=True)
     ]
-    return output.reshape(job.walk.steps, *states[0].shape).to(dtypes[0]), last
+    return conformed(output, (job.walk.steps, *states[0].shape), dtypes[0], output.device), last
 
 
 def _packed_like(packed: PackedSequence, padded: Tensor, lengths: Tensor) -> PackedSequence:

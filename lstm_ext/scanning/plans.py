@@ -17,7 +17,7 @@ from lstm_ext.scanning.program.ir import Program
 from lstm_ext.scanning.program.passes import program_of
 from lstm_ext.scanning.tracing.lowering import Lowered, lower
 from lstm_ext.scanning.tracing.recorder import Recorder
-from lstm_ext.scanning.tracing.trace import INVARIANT, STATE, Trace, Unfusable, name_of
+from lstm_ext.scanning.tracing.trace import STATE, Trace, Unfusable, name_of
 
 _CHANGES = "its first two steps differ in more than the input and the state, as when it counts them"
 
@@ -25,26 +25,32 @@ _CHANGES = "its first two steps differ in more than the input and the state, as 
 class Plan:
     """All that calls with the same trace share."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.draws = any(entry.is_draw for entry in trace.entries)
+    def __init__(self, *recorded: Any) -> None:
+        self.trace = trace = Trace.of(*recorded)
+        self.draws = [index for index, entry in enumerate(trace.entries) if entry.is_draw]
         # By the cell's code, once its second step has matched its first: the states' dtypes,
         # which autocast may have changed, or why it is not fused.
         self.verdicts: dict[Any, list[torch.dtype] | str] = {}
-        self._programs: dict[tuple[bool, ...], Program] = {}
+        self._programs: dict[Any, Program] = {}
         self.failure: Unfusable | None = None
         try:
             self.lowered = lower(trace)
         except Unfusable as error:
             self.failure = error.with_traceback(None)
 
-    def program(self, needed: tuple[bool, ...]) -> Program:
-        if needed not in self._programs:
+    def program(self, needed: tuple[bool, ...], rebuilds_states: bool) -> Program:
+        key = needed, rebuilds_states
+        if key not in self._programs:
             step, *_, dtype, weight_dtype = self.lowered
-            self._programs[needed] = program_of(step, dtype, weight_dtype, needed)
-        return self._programs[needed]
+            self._programs[key] = program_of(step, dtype, weight_dtype, *key)
+        return self._programs[key]
 
 
-_plan_of = lru_cache(512)(Plan)
+_cached_plan = lru_cache(512)(Plan)
+
+
+def _plan_of(recording: Recorder, batch: int, autocast: bool) -> Plan:
+    return _cached_plan(tuple(recording.entries), recording.results, batch, autocast)
 
 
 class Fusion(NamedTuple):
@@ -58,7 +64,7 @@ def fuse(cell: FlatCell, loop: Loop) -> Fusion | str:
     recordings = [_record(cell, loop, notes_lines=False)]
     if refusal := recordings[0].refusal:
         return refusal
-    plan = _plan_of(recordings[0].trace(loop.walk.batch, cell.autocast))
+    plan = _plan_of(recordings[0], loop.walk.batch, cell.autocast)
     code = _code_of(cell.cell)
     verdict = plan.verdicts.get(code)
     # On a GPU the numbers that a seed gives depend on how many steps were recorded.
@@ -67,7 +73,7 @@ def fuse(cell: FlatCell, loop: Loop) -> Fusion | str:
         if second.refusal:
             return second.refusal
     if verdict is None:
-        later = _plan_of(second.trace(loop.walk.batch, cell.autocast))
+        later = _plan_of(second, loop.walk.batch, cell.autocast)
         if later.failure:
             verdict = _reason(later.failure, second)
         elif plan.failure or not _are_alike(recordings, plan.lowered, later.lowered):
@@ -101,7 +107,7 @@ def _code_of(cell: Any) -> Any:
 
 def _reason(failure: Unfusable, recording: Recorder) -> str:
     assert failure.entry is not None and recording.lines is not None
-    op = recording.entries[failure.entry].op
+    op = recording.entries[failure.entry][0]
     if op == STATE:
         return f"the state {failure}"
     return f"{name_of(op)} at {recording.lines[failure.entry]} {failure}"
@@ -113,10 +119,7 @@ def _are_alike(recordings: Sequence[Recorder], first: Lowered, second: Lowered) 
         [repr(slot) for slot in r.slots if not isinstance(slot, torch.Generator)]
         for r in recordings
     ]
-    invariants = [
-        [t.detach() for i, t in r.tensors.items() if r.entries[i].op == INVARIANT]
-        for r in recordings
-    ]
+    invariants = [[t.detach() for t in r.invariants.values()] for r in recordings]
     if (
         first.step != second.step
         or numbers[0] != numbers[1]

@@ -33,6 +33,11 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def direct_call(op: Any) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return op._op  # type: ignore[no-any-return]
+
+
 def has_kernel(op: Any, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 

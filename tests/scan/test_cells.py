@@ -127,4 +127,4 @@ def test_an_lstm_keeps_less_for_backward_than_the_loop():
             run(*CELLS["lstm"](50, 8, 32, 32))
         return sum(storage.nbytes() for storage in storages.values())
 
-    assert kept_bytes(lstm_ext.scan) < kept_bytes(loop)
+    assert kept_bytes(lstm_ext.scan) < 0.85 * kept_bytes(loop)

@@ -35,9 +35,9 @@ class Code:
     """Its public attributes are those of the native struct."""
 
     def __init__(self, loop: Pass, sizes: Sizes, backward: bool) -> None:
-        self.backward, self.states, self.weights = backward, len(sizes.states), sizes.weights
+        self.backward, self.states, self.weights = backward, len(loop.carried), sizes.weights
         self.areas = [[Scope.TILE, 0], [Scope.SUMS, 0], [Scope.SHARED, 0]]
-        self.areas += [[Scope.SLOT, width] for width in sizes.states]
+        self.areas += [[Scope.SLOT, loop.nodes[index].width] for index in loop.carried]
         self.bindings: list[tuple[int, int, int, int, Place, float]] = []
         self.tables: list[tuple[int, ...]] = []
         self.loads: list[Instruction] = []

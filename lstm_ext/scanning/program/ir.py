@@ -93,6 +93,9 @@ class Program:
     forward: Pass
     backward: Pass | None
     saved_width: int
+    # Each is a weight and the state that it multiplies, which backward rebuilds one step late. So
+    # backward carries the GEMM's gradient as a further state, which ends as that of the first step.
+    late_gradients: tuple[tuple[int, int], ...] = ()
 
 
 def reachable(nodes: Sequence[Node], roots: Iterable[int], stop: Iterable[int] = ()) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -24,18 +25,24 @@ OUTPUT, SAVED = range(2)  # the tensors that forward writes
 
 @lru_cache(256)
 def program_of(
-    step: Step, dtype: torch.dtype, weight_dtype: torch.dtype, needed: tuple[bool, ...]
+    step: Step,
+    dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    needed: tuple[bool, ...],
+    rebuilds_states: bool = False,
 ) -> Program:
-    backward, saved = _backward(step, needed) if any(needed) else (None, [])
+    """`rebuilds_states` allows `late_gradients`, wherever they save memory."""
+    may_rebuild = rebuilds_states and weight_dtype.itemsize > 2 and dtype == weight_dtype
+    backward, saved, late = _backward(step, needed, may_rebuild) if any(needed) else (None, [], ())
     builder = Builder()
     copied = _copy(builder, step.nodes, [*step.next_states, *saved], {})
     kept = builder.join(copied[index] for index in saved)
     outputs = [*_stores(OUTPUT, copied[step.next_states[0]]), *_stores(SAVED, kept)]
     forward = _pass(builder.nodes, [copied[index].node() for index in step.next_states], outputs)
-    return Program(step, dtype, weight_dtype, needed, forward, backward, kept.width)
+    return Program(step, dtype, weight_dtype, needed, forward, backward, kept.width, late)
 
 
-def _backward(step: Step, needed: Sequence[bool]) -> tuple[Pass, list[int]]:
+def _backward(step: Step, needed: Sequence[bool], may_rebuild: bool) -> tuple[Pass, list[int], Any]:
     joint, sizes = Builder(), step.sizes
     for node in step.nodes:
         joint.add(*node)
@@ -52,10 +59,28 @@ def _backward(step: Step, needed: Sequence[bool]) -> tuple[Pass, list[int]]:
     outputs = gradients("input", sizes.inputs, inputs, 0)
     outputs += gradients("row", sizes.rows, rows, len(inputs))
     sums = gradients("vector", sizes.vectors, vectors, 0)
-    roots = _roots(carried, [*outputs, *sums], derivative.weight_gradients)
-    forward_nodes = range(len(step.nodes))
-    read = {i for i in reachable(joint.nodes, roots, forward_nodes) if i in forward_nodes}
-    saved = saving.choose(step.nodes, read)
+    stores, products, late = [*outputs, *sums], derivative.weight_gradients, []
+
+    def to_save(carried: Sequence[int], products: Sequence[WeightGradient]) -> list[int]:
+        own = range(len(step.nodes))
+        read = reachable(joint.nodes, _roots(carried, stores, products), own)
+        return saving.choose(step.nodes, {index for index in read if index in own})
+
+    saved = to_save(carried, products)
+    for k, (weight, gradient, operand) in enumerate(products):
+        if may_rebuild and joint.nodes[operand].op == "state":
+            state, width = joint.nodes[operand].detail, joint.nodes[gradient].width
+            of_next_step = joint.add("state_gradient", width, (), len(carried))
+            others = [
+                *products[:k],
+                WeightGradient(weight, of_next_step, step.next_states[state]),
+                *products[k + 1 :],
+            ]
+            fewer = to_save([*carried, gradient], others)
+            if joint.value(*fewer).width < joint.value(*saved).width:
+                saved, products, carried = fewer, others, [*carried, gradient]
+                late.append((weight, state))
+    roots = _roots(carried, stores, products)
 
     # In the pass, the states are their gradients, and the saved values are columns of an input.
     builder = Builder()
@@ -71,10 +96,8 @@ def _backward(step: Step, needed: Sequence[bool]) -> tuple[Pass, list[int]]:
         elif node.op == "output_gradient":
             replaced[index] = builder.leaf("input", node.width, len(inputs))
     copied = _copy(builder, joint.nodes, roots, replaced)
-    renumbered = _renumbered(
-        lambda index: copied[index].node(), carried, outputs, sums, derivative.weight_gradients
-    )
-    return _pass(builder.nodes, *renumbered), saved
+    renumbered = _renumbered(lambda index: copied[index].node(), carried, outputs, sums, products)
+    return _pass(builder.nodes, *renumbered), saved, tuple(late)
 
 
 def _stores(tensor: int, value: Value) -> Iterator[Store]:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from lstm_ext.scanning import torch_private
+from lstm_ext.scanning.loop import Walk
 from lstm_ext.scanning.tracing.elements import Operand
 from lstm_ext.scanning.tracing.lowering import Lowered
+from lstm_ext.scanning.tracing.operators import describe
 from lstm_ext.scanning.tracing.recorder import Recorder
 from lstm_ext.scanning.tracing.site import Weight
 from lstm_ext.scanning.tracing.trace import (
@@ -19,6 +21,7 @@ from lstm_ext.scanning.tracing.trace import (
     Entry,
     Literal,
     Ref,
+    Trace,
     bound,
     name_of,
     refs_in,
@@ -28,31 +31,30 @@ from lstm_ext.scanning.tracing.trace import (
 class Hoisting:
     def __init__(
         self,
+        trace: Trace,
         recordings: Sequence[Recorder],
         inputs: Sequence[Tensor],
-        without_padding: Callable[[Tensor], Tensor],
-        reverse: bool,
+        walk: Walk,
         device: torch.device,
     ) -> None:
         """`recordings` are of the first steps, and `inputs` are time-major."""
-        self._recording, self._inputs, self._without_padding = (
-            recordings[0],
-            inputs,
-            without_padding,
-        )
-        self._entries, self._steps, self._device = self._recording.entries, len(inputs[0]), device
+        self._entries, self._recordings, self._recording = trace.entries, recordings, recordings[0]
+        self._inputs, self._walk, self._device = inputs, walk, device
         self._by_step: dict[int, Sequence[Tensor]] = {}  # each entry's outputs, at all steps
-        self._draw(recordings, reverse)
+        if self._recording.draws:
+            self._draw()
 
-    def operands(self, lowered: Lowered, batch: int) -> list[Tensor]:
+    def operands(self, lowered: Lowered) -> list[Tensor]:
         """All but the states."""
-        kinds = (
-            (lowered.inputs, (self._steps, batch)),
-            (lowered.rows, (batch,)),
-            (lowered.vectors, ()),
-        )
+        tokens = self._walk[:2]
+        kinds = (lowered.inputs, tokens), (lowered.rows, tokens[1:]), (lowered.vectors, ())
         found = [
-            self._operand(operand, leading).to(self._device, lowered.dtype)
+            conformed(
+                self._operand(operand, leading),
+                (*leading, operand.width),
+                lowered.dtype,
+                self._device,
+            )
             for operands, leading in kinds
             for operand in operands
         ]
@@ -70,9 +72,7 @@ class Hoisting:
         tensor = self._inputs[entry.args[0]] if is_callers else self._value(operand.ref)
         if operand.table is not None:
             tensor = _columns(tensor.reshape(*leading[:-1], -1), operand.table)
-        elif operand.is_copied and torch.is_grad_enabled():
-            tensor = tensor.clone()
-        return tensor.reshape(*leading, operand.width)
+        return tensor.clone() if operand.is_copied and torch.is_grad_enabled() else tensor
 
     def _weight(self, weight: Weight, dtype: torch.dtype) -> Tensor:
         if weight.ref is None:
@@ -84,39 +84,42 @@ class Hoisting:
                 if tensor.dim() == 3
                 else tensor.unsqueeze(int(weight.transposed))
             )
-        tensor = tensor.t() if weight.transposed else tensor
-        return (tensor if weight.columns is None else _columns(tensor, weight.columns)).to(dtype)
+        # A view is safe from what is later assigned to the tensor's `.data`.
+        tensor = tensor.t() if weight.transposed else tensor.view_as(tensor)
+        tensor = tensor if weight.columns is None else _columns(tensor, weight.columns)
+        return conformed(tensor, weight.shape, dtype, self._device)
 
     def _value(self, ref: Ref) -> Tensor:
         """With an axis of steps first, unless it is an invariant."""
         entry = self._entries[ref.entry]
         if entry.op == INVARIANT:
-            return self._recording.tensors[ref.entry]  # type: ignore[no-any-return]
+            return self._recording.invariants[ref.entry]
         if ref.entry not in self._by_step:
             is_input = entry.op == INPUT
             self._by_step[ref.entry] = (
-                [self._without_padding(self._inputs[entry.args[0]])]
+                [self._walk.without_padding(self._inputs[entry.args[0]])]
                 if is_input
                 else self._replay(entry)
             )
         value = self._by_step[ref.entry][ref.output]
         return value.detach() if ref.detached else value
 
-    def _call(self, entry: Entry, tensors: Callable[[Ref], Tensor]) -> Sequence[Any]:
+    def _bound(
+        self, entry: Entry, tensors: Callable[[Ref], Tensor]
+    ) -> tuple[list[Any], dict[str, Any]]:
         def convert(argument: Any) -> Any:
             if type(argument) is Ref:
                 return tensors(argument)
-            return (
-                argument.tensor()
-                if type(argument) is Literal
-                else self._recording.slots[argument.place]
-            )
+            is_literal = type(argument) is Literal
+            return argument.tensor() if is_literal else self._recording.slots[argument.place]
 
-        args, kwargs = bound(entry, convert)
+        return bound(entry, convert)
+
+    def _call(self, entry: Entry, tensors: Callable[[Ref], Tensor]) -> Sequence[Any]:
+        args, kwargs = self._bound(entry, tensors)
         # The strides that made a view possible in the step need not be those of the replay.
         reshapes = name_of(entry.op) in ("view", "_unsafe_view") and isinstance(args[1], list)
-        result = Tensor.reshape(*args) if reshapes else entry.op(*args, **kwargs)
-        return result if isinstance(result, (list, tuple)) else (result,)
+        return _listed(Tensor.reshape(*args) if reshapes else entry.op(*args, **kwargs))
 
     def _replay(self, entry: Entry) -> Sequence[Tensor]:
         """Each step is a call of its own, so that a mean over the rows stays one."""
@@ -142,27 +145,26 @@ class Hoisting:
         by_step = [of_step(*tensors) for tensors in zip(*(s.unbind() for s in stacks), strict=True)]
         return [torch.stack(outputs) for outputs in zip(*by_step, strict=True)]
 
-    def _draw(self, recordings: Sequence[Recorder], reverse: bool) -> None:
+    def _draw(self) -> None:
         """On the CPU the draws are made in the loop's order, so that a seed gives the loop's."""
-        draws = [index for index, entry in enumerate(self._entries) if entry.is_draw]
-        if not draws:
-            return
-        by_step = [
-            [r.tensors[i] for i, entry in enumerate(r.entries) if entry.is_draw] for r in recordings
-        ]
-        left = self._steps - len(by_step)
+        draws = {index: entry for index, entry in enumerate(self._entries) if entry.is_draw}
+        by_step: list[Any] = [recording.draws for recording in self._recordings]
+        left = self._walk.steps - len(by_step)
         if self._device.type == "cpu":
-            by_step += [
-                [self._call(self._entries[i], self._value) for i in draws] for _ in range(left)
-            ]
-        for k, index in enumerate(draws):
-            stacks = [
-                torch.stack(outputs) for outputs in zip(*(step[k] for step in by_step), strict=True)
-            ]
-            if len(by_step) < self._steps:
-                rest = self._draw_at_once(self._entries[index], left)
+            calls = [self._drawing(entry) for entry in draws.values()]
+            by_step += [[call() for call in calls] for _ in range(left)]
+        for k, (index, entry) in enumerate(draws.items()):
+            stacks = [torch.stack(t) for t in zip(*(step[k] for step in by_step), strict=True)]
+            if len(by_step) < self._walk.steps:
+                rest = self._draw_at_once(entry, left)
                 stacks = [torch.cat(parts) for parts in zip(stacks, rest, strict=True)]
-            self._by_step[index] = [stack.flip(0) if reverse else stack for stack in stacks]
+            self._by_step[index] = [t.flip(0) if self._walk.reverse else t for t in stacks]
+
+    def _drawing(self, entry: Entry) -> Callable[[], Sequence[Tensor]]:
+        (first, *args), kwargs = self._bound(entry, self._value)
+        operator = describe(entry.op)
+        fresh: Any = torch.empty_like if operator.writes else lambda first: first
+        return lambda: _listed(operator.call(fresh(first), *args, **kwargs))
 
     def _draw_at_once(self, entry: Entry, steps: int) -> Sequence[Tensor]:
         first = entry.args[0]
@@ -171,6 +173,19 @@ class Hoisting:
             return self._call(entry._replace(args=(template, *entry.args[1:])), self._value)
         draw = torch.vmap(lambda _: self._call(entry, self._value), randomness="different")
         return draw(torch.empty(steps))  # type: ignore[no-any-return]
+
+
+def conformed(
+    tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """It asks first, since even a call that changes nothing takes microseconds."""
+    if tensor.shape != shape:
+        tensor = tensor.reshape(shape)
+    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (list, tuple)) else (result,)
 
 
 def _columns(matrix: Tensor, columns: tuple[int, ...]) -> Tensor:

@@ -17,6 +17,7 @@ from lstm_ext.scanning.tracing import elementwise, rowwise
 from lstm_ext.scanning.tracing.elements import Elements, Names, Operand
 from lstm_ext.scanning.tracing.site import Site, Weight
 from lstm_ext.scanning.tracing.trace import (
+    INDEXING,
     INVARIANT,
     STATE,
     Entry,
@@ -200,7 +201,7 @@ class _Lowering:
             names = self.names(source, feeds_gemm)
             names = np.broadcast_to(names, meta.shape) if name == "copy" else names
             return self._cast(site, names, self.trace.meta(source).dtype, entry)
-        if name in ("index", "index_select", "gather") and len(_refs(entry)) > 1:
+        if name in INDEXING and len(_refs(entry)) > 1:
             raise Unfusable("takes indices that change, or that are not on the CPU")
 
         def convert(argument: Any) -> Any:

@@ -1,64 +1,73 @@
 """What the recorder must know of an ATen operator before it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tag, Tensor
 
 from lstm_ext.scanning import torch_private
 from lstm_ext.scanning.tracing.elementwise import RULES
-from lstm_ext.scanning.tracing.trace import name_of
+from lstm_ext.scanning.tracing.trace import INDEXING, name_of
 
 aten = torch.ops.aten
 # Their numbers choose a formula.
 _WITH_LITERAL_NUMBERS = {"linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
 
 
-class Operator(NamedTuple):
-    name: str
-    functional: Any  # the same without writing in place, or None if there is none
-    decomposition: Callable[..., Any] | None
-    writes: bool
-    aliases: bool  # its results are views of its first argument
-    is_random: bool
-    takes_only_shape: bool  # of its first argument
-    reads_values: bool  # into Python, or into the shape of a result
-    number_types: tuple[type, ...]  # the arguments that get a Slot
-
-
-@cache
-def describe(op: Any) -> Operator:
-    name, schema = name_of(op), torch_private.schema_of(op)
-    written = [a.alias_info is not None and a.alias_info.is_write for a in schema.arguments]
-    is_random = Tag.nondeterministic_seeded in op.tags
-    functional = op
-    if any(written):
-        packet = getattr(aten, name[:-1], None) if name.endswith("_") else None
-        functional = (
-            None if any(written[1:]) else getattr(packet, schema.overload_name or "default", None)
+class Operator:
+    def __init__(self, op: Any) -> None:
+        name, schema = name_of(op), torch_private.schema_of(op)
+        self.name, self.call, self.decomposition = (
+            name,
+            torch_private.direct_call(op),
+            _decomposition(op),
         )
-    number_types: tuple[type, ...] = (float, torch.Generator)
-    if name in _WITH_LITERAL_NUMBERS:
-        number_types = ()
-    elif name.removesuffix("_") in RULES:
-        number_types = float, int
-    reshapes = Tag.inplace_view in op.tags
-    returns_alias = any(result.alias_info is not None for result in schema.returns)
-    return Operator(
-        name,
-        functional,
-        _decomposition(op),
-        writes=any(written) and not reshapes,
-        aliases=(returns_alias and name != "lift_fresh") or "unsafe_" in name,
-        is_random=is_random,
-        takes_only_shape=name.endswith("_like")
-        or name.startswith("new_")
-        or (is_random and written[0]),
-        reads_values=Tag.data_dependent_output in op.tags or Tag.dynamic_output_shape in op.tags,
-        number_types=number_types,
-    )
+        changed = [
+            (place, argument.name)
+            for place, argument in enumerate(schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+        self._written = [] if Tag.inplace_view in op.tags else changed
+        self.writes = bool(self._written)
+        self.is_random = Tag.nondeterministic_seeded in op.tags
+        # What a trace holds in its place: the same without writing, or None if there is none.
+        self.functional = op
+        if changed:
+            in_place = name.endswith("_") and [place for place, _ in changed] == [0]
+            packet = getattr(aten, name[:-1], None) if in_place and name != "resize_" else None
+            pure = getattr(packet, schema.overload_name or "default", None)
+            self.functional = op if in_place and self.is_random else pure
+
+        returns_alias = any(result.alias_info is not None for result in schema.returns)
+        # Whether its results are views of its first argument.
+        self.aliases = (returns_alias and name != "lift_fresh") or "unsafe_" in name
+        is_factory = name.endswith("_like") or name.startswith("new_")
+        self.takes_only_shape = is_factory or (self.is_random and self.writes)  # of that argument
+        self.is_uninitialized = name in ("empty", "empty_like", "new_empty")
+        self.takes_lists = any("Tensor]" in str(argument.type) for argument in schema.arguments)
+        self.takes_indices = name in INDEXING
+        # Into Python, or into the shape of a result.
+        self.reads_values = bool({Tag.data_dependent_output, Tag.dynamic_output_shape} & {*op.tags})
+        # The arguments that get a Slot.
+        self.number_types: tuple[type, ...] = float, torch.Generator
+        if name in _WITH_LITERAL_NUMBERS:
+            self.number_types = ()
+        elif name.removesuffix("_") in RULES:
+            self.number_types = float, int
+        is_special = changed or self.is_random or is_factory or self.takes_indices
+        self.is_ordinary = not (
+            is_special or self.reads_values or "batch_norm" in name or name == "pow"
+        )
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+        for place, name in self._written:
+            given = args[place] if place < len(args) else kwargs.get(name)
+            yield from (t for t in (given if type(given) is list else [given]) if t is not None)
+
+
+describe = cache(Operator)
 
 
 def _decomposition(op: Any) -> Callable[..., Any] | None:

@@ -1,6 +1,6 @@
 """What a recording holds. It has no tensor or number of its call, so it can key a cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 # Entries that have no arguments. An invariant is a tensor that depends on neither the input nor
 # the state, such as a parameter or anything computed from parameters.
 STATE, INPUT, INVARIANT = "state", "input", "invariant"
+INDEXING = frozenset({"index", "index_select", "gather"})
 
 
 class Ref(NamedTuple):
@@ -57,6 +58,15 @@ class Trace(NamedTuple):
     results: tuple[Ref, ...]
     batch: int
     autocast: bool
+
+    @classmethod
+    def of(cls, entries: Iterable[tuple[Any, ...]], *rest: Any) -> "Trace":
+        """From the recorder's plain tuples."""
+        named = (
+            Entry(op, args, kwargs, tuple(m and Meta(tuple(m[0]), m[1]) for m in outputs), is_draw)
+            for op, args, kwargs, outputs, is_draw in entries
+        )
+        return cls(tuple(named), *rest)
 
     def meta(self, ref: Ref) -> Meta:
         meta = self.entries[ref.entry].outputs[ref.output]
