@@ -71,13 +71,16 @@ def _described(tensor: Tensor) -> str:
     return f"{tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"
 
 
-def is_batched(x: Tensor, state: Tensor, lengths: Tensor | None, resets: Tensor | None) -> bool:
+def is_batched(
+    inputs: Sequence[Tensor], state: Tensor, lengths: Tensor | None, resets: Tensor | None
+) -> bool:
     """As for FusedLSTM, a state of one axis is that of a single sequence, unless more is known."""
+    rank = max(x.dim() for x in inputs)
     if lengths is not None:
-        return lengths.dim() > 0 or (x.dim() > 2 and state.dim() > 1)
+        return lengths.dim() > 0 or (rank > 2 and state.dim() > 1)
     if resets is not None and resets.dim() > 1 and resets.shape[1] > 1:
         return True
-    return x.dim() > 2 or (x.dim() == 2 and state.dim() > 1)
+    return rank > 2 or state.dim() > 1
 
 
 def time_major(inputs: Sequence[Tensor], batch_first: bool) -> list[Tensor]:
@@ -106,7 +109,7 @@ def walk_of(
     steps, batch = x.shape[0], states[0].shape[0] if batched and states[0].dim() else 1
     has_rows = batched and all(state.shape[:1] == (batch,) for state in states)
     if lengths is None and resets is None:
-        fits = has_rows and (x.shape[1] == batch or states[0].dim() < 3)
+        fits = has_rows and (x.shape[1:2] == (batch,) or states[0].dim() < 3)
         return Walk(steps, batch if fits else 1, reverse)
     if batched and not has_rows:
         shapes = ", ".join(str(tuple(state.shape)) for state in states)

@@ -116,7 +116,10 @@ def _backward(job: Job, operands: Sequence[Tensor], saved: Any, incoming: Tensor
         saved = saved.to(
             states[0].device, torch.promote_types(program.dtype, torch.float32)
         ).contiguous()
-    read = [*incoming[1:], *[None] * len(late)], [*inputs, incoming[0]], rows, vectors, weights
+    dy = incoming[0]
+    if dy is not None and not any(dy.stride()):  # as from a sum, which needs no copy of its size
+        dy = dy[:1, :1].contiguous().expand_as(dy)
+    read = [*incoming[1:], *[None] * len(late)], [*inputs, dy], rows, vectors, weights
     job.launch(
         True,
         states[0].device,

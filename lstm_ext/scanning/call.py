@@ -70,7 +70,7 @@ def _scan(
     inputs, states = arguments.flatten("input", input), arguments.flatten("state", state)
     flat_cell = arguments.FlatCell(cell, input, state, autocast.is_on(states[0]))
     lengths, resets = checks.as_tensors(lengths, resets)
-    batched = arguments.is_batched(inputs[0], states[0], lengths, resets)
+    batched = arguments.is_batched(inputs, states[0], lengths, resets)
     batch_first = batch_first and batched
     inputs = arguments.time_major(inputs, batch_first)
     reason = _why_the_loop([*inputs, *states])

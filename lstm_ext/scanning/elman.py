@@ -5,14 +5,14 @@ csrc/scan/layer_call.h passes a layer's tensors in the order of this program's o
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from lstm_ext.core.call import Call
 from lstm_ext.core.cells import KINDS
-from lstm_ext.core.config import Config, layer_input_size
+from lstm_ext.core.config import layer_input_size
 from lstm_ext.scanning.backends import backend_for
 from lstm_ext.scanning.program.builder import Builder
 from lstm_ext.scanning.program.ir import Program, Sizes, Step, Store
@@ -28,32 +28,28 @@ def supports(call: Call) -> bool:
 
 def run(call: Call, backward: bool, native: Callable[..., Any], *arguments: Any) -> Any:
     backend: Any = backend_for(call.device)
-    programs = _programs(call.config, call.dtype)
+    programs = _programs(call)
     return backend.run_layers(programs, backward, call, native, *arguments)
 
 
 def describe(call: Call) -> list[str]:
     backend = backend_for(call.device)
     assert backend is not None
-    return backend.describe_layers(_programs(call.config, call.dtype), call)
+    return backend.describe_layers(_programs(call), call)
 
 
-@cache
-def _programs(config: Config, dtype: torch.dtype) -> tuple[Program, Program]:
+def _programs(call: Call) -> tuple[Program, Program]:
     """Of the first layer, and of the others."""
-    activation = KINDS[config.kind].operator.removeprefix("rnn_")
-    drops = config.recurrent_dropout > 0
-    first, later = (
-        program(activation, layer_input_size(config, layer), config.hidden_size, drops, dtype)
-        for layer in (0, min(1, config.num_layers - 1))
-    )
-    return first, later
+    config = call.config
+    cell = config.kind, config.hidden_size, config.recurrent_dropout > 0, call.dtype
+    later = layer_input_size(config, min(1, config.num_layers - 1))
+    return program(config.input_size, *cell), program(later, *cell)
 
 
-@cache
-def program(activation: str, inputs: int, hidden: int, drops: bool, dtype: torch.dtype) -> Program:
+@lru_cache(256)
+def program(inputs: int, kind: int, hidden: int, drops: bool, dtype: torch.dtype) -> Program:
     """It serves every call, since kernels skip the gradients that have no tensor."""
-    builder = Builder()
+    builder, activation = Builder(), KINDS[kind].operator.removeprefix("rnn_")
     x, h = builder.leaf("input", inputs, 0), builder.leaf("state", hidden, 0)
     if drops:
         h *= builder.leaf("keep", hidden)

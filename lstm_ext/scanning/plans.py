@@ -3,10 +3,13 @@
 Every call records, so nothing is ever stale: the recording is the key of the cache.
 """
 
+import pickle
+import random
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,10 +72,13 @@ def fuse(cell: FlatCell, loop: Loop) -> Fusion | str:
     verdict = plan.verdicts.get(code)
     # On a GPU the numbers that a seed gives depend on how many steps were recorded.
     if verdict is None or (plan.draws and not loop.states[0].is_cpu):
+        seeds = _other_generators() if verdict is None else None
         recordings.append(second := _record(cell, loop, notes_lines=True))
         if second.refusal:
             return second.refusal
     if verdict is None:
+        if seeds != _other_generators():
+            return "it draws random numbers from Python or NumPy"
         later = _plan_of(second, loop.walk.batch, cell.autocast)
         if later.failure:
             verdict = _reason(later.failure, second)
@@ -97,6 +103,10 @@ def _record(cell: FlatCell, loop: Loop, notes_lines: bool) -> Recorder:
     with torch_private.without_saved_tensor_hooks():
         loop.advance(step)
     return recorder
+
+
+def _other_generators() -> Any:
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _code_of(cell: Any) -> Any:

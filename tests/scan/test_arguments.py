@@ -119,3 +119,31 @@ def test_an_error_at_a_later_step_of_the_input():
     embedding, tokens = nn.Embedding(4, 3), torch.tensor([[0, 1], [2, 3], [1, 4]])
     with pytest.raises(IndexError):
         lstm_ext.scan(lambda x, h: embedding(x) + h, tokens, H)
+
+
+def test_strided_and_broadcast_arguments():
+    cell = nn.GRUCell(3, 4).double()
+    h, x = (torch.randn(shape).double().requires_grad_() for shape in (4, (3, 6, 70)))
+    for input, step in (
+        (x.permute(1, 2, 0), cell),
+        (x[0, :, 0], lambda time, h: cell(time.expand(70, 3), h)),
+        (x[:, :, :1].permute(1, 2, 0), lambda x, h: cell(x.expand(70, 3), h)),
+    ):
+        with fused():
+            output, _ = lstm_ext.scan(step, input, h.expand(70, 4))
+        expected = loop(step, input, h.expand(70, 4))[0]
+        found = [(y, torch.autograd.grad(y.sum(), (x, h))) for y in (output, expected)]
+        torch.testing.assert_close(*found)
+
+
+def test_a_deep_network_on_the_input():
+    network = nn.Sequential(*(kind for _ in range(200) for kind in (nn.Linear(3, 3), nn.Tanh())))
+    arguments = lambda x, h: network(x) + h, torch.randn(3, 2, 3), H
+    with fused():
+        torch.testing.assert_close(lstm_ext.scan(*arguments), loop(*arguments))
+
+
+def test_torchs_cell_under_enable():
+    arguments = nn.LSTMCell(3, 3), torch.randn(4, 2, 3), (H, H)
+    with lstm_ext.enable(), fused():
+        torch.testing.assert_close(lstm_ext.scan(*arguments), loop(*arguments))

@@ -27,6 +27,13 @@ def one_file(package, path):
     return module
 
 
+@pytest.fixture
+def without_torchaudio(monkeypatch):
+    """Its library is built for one version of torch, and these cells do not call it."""
+    for name in "torchaudio", "torchaudio.models":
+        monkeypatch.setitem(sys.modules, name, MagicMock(__version__="2.11.0"))
+
+
 def inputs(width=WIDTH):
     return torch.randn(STEPS, BATCH, width, dtype=torch.float64)
 
@@ -68,9 +75,7 @@ def test_the_wired_cells_of_ncps(name):
     assert_equals_the_loop(Sample(cell, inputs(5), (zeros(BATCH, 2), zeros())), 1e-9)
 
 
-def test_the_lstm_of_torchaudios_transducer(monkeypatch):
-    for name in "torchaudio", "torchaudio.models":
-        monkeypatch.setitem(sys.modules, name, MagicMock())
+def test_the_lstm_of_torchaudios_transducer(without_torchaudio):
     layer = one_file("torchaudio", "models/rnnt.py")._CustomLSTM(5, WIDTH, layer_norm=True)
     cell = Cell(lambda s, x, state: s.layer(x[None], state)[1], layer=layer)
     sample = Sample(cell, inputs(5), [zeros(), zeros()])
@@ -78,7 +83,7 @@ def test_the_lstm_of_torchaudios_transducer(monkeypatch):
     torch.testing.assert_close(lstm_ext.scan(*sample), layer(*sample[1:]))
 
 
-def test_the_ligru_of_speechbrain():
+def test_the_ligru_of_speechbrain(without_torchaudio):
     layer = (
         pytest.importorskip("speechbrain.nnet.RNN").LiGRU_Layer(5, WIDTH, 1, BATCH).double().eval()
     )

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 from itertools import count
 
 import pytest
@@ -142,3 +143,20 @@ def test_explain_says_the_same():
     assert "sort at" in text
     cell, x, h = sample_of(lambda s, x, h: h.tanh() @ s.w)
     assert "the fused kernels" in lstm_ext.explain(Model(cell), x, h)
+
+
+def test_a_choice_made_by_pythons_generator():
+    def cell(x, h):
+        return h + x if random.random() < 0.999 else h
+
+    with pytest.warns(UserWarning, match="random numbers from Python"):
+        lstm_ext.scan(cell, torch.ones(3, 2, 1), torch.zeros(2, 1))
+
+
+@pytest.mark.parametrize("forward", [torch.Tensor.detach, torch.zeros_like, lambda x: x])
+def test_a_function_that_computes_nothing(forward):
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: forward(x))
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    check_against_the_loop(sample_of(lambda s, x, h: Reversed.apply(h) + x), "autograd.Function")

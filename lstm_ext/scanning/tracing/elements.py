@@ -29,6 +29,7 @@ class Operand(NamedTuple):
     ref: Ref | None  # None for the numbers from `width` down to 1
     width: int
     table: tuple[int, ...] | None = None  # the elements to take, unless it is only reshaped
+    by_row: bool = False  # the table is of the columns to take from each batch row
     feeds_gemm: bool = False
     is_copied: bool = False  # so is the loop's, whose gradient then ignores later changes
 
@@ -98,9 +99,11 @@ class Elements:
             ref = self._sources[source]
             if isinstance(ref, Ref) and self.trace.entries[ref.entry].op != INVARIANT:
                 places, rest = names[:, sources == source] & _PLACE, rest & (sources != source)
-                is_all = np.array_equal(places.ravel(), np.arange(prod(self.trace.meta(ref).shape)))
-                table = None if is_all else tuple(places.ravel().tolist())
-                operand = Operand(ref, places.shape[1], table, True, is_all and ref != whole)
+                width, columns = self._by_row(ref, places), tuple(places[0].tolist())
+                is_all = width is not None and columns == tuple(range(width))
+                table = None if is_all else columns if width else tuple(places.ravel().tolist())
+                is_copied = ref != whole
+                operand = Operand(ref, len(columns), table, bool(width), True, is_copied)
                 yield self.operand("input", operand), np.flatnonzero(sources == source)
         if rest.any():
             yield self.value(names[:, rest]), np.flatnonzero(rest)
@@ -129,15 +132,18 @@ class Elements:
         is_invariant = self.trace.entries[source.entry].op == INVARIANT
         if is_invariant and (places == first).all():
             return self.operand("vector", Operand(source, size)), first
-        kind, width = "row" if is_invariant else "input", size // self.batch
-        if (
-            size % self.batch == 0
-            and (places == np.arange(self.batch)[:, None] * width + first).all()
-        ):
+        kind = "row" if is_invariant else "input"
+        if width := self._by_row(source, places):
             return self.operand(kind, Operand(source, width)), first
         places, columns = np.unique(places, axis=1, return_inverse=True)
         operand = Operand(source, places.shape[1], tuple(places.ravel().tolist()))
         return self.operand(kind, operand), columns.ravel()
+
+    def _by_row(self, source: Ref, places: Names) -> int | None:
+        """The tensor's width as a matrix of batch rows, if these are the same columns of each."""
+        width, rest = divmod(prod(self.trace.meta(source).shape), self.batch)
+        fits = not rest and (places == np.arange(self.batch)[:, None] * width + places[0]).all()
+        return width if fits else None
 
     def _columns(self, value: Value, columns: Sequence[int]) -> Value:
         runs = list(_runs(columns))

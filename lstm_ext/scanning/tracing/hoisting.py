@@ -24,7 +24,7 @@ from lstm_ext.scanning.tracing.trace import (
     Trace,
     bound,
     name_of,
-    refs_in,
+    refs_of,
 )
 
 
@@ -71,7 +71,8 @@ class Hoisting:
         # The kernels never read the padding.
         tensor = self._inputs[entry.args[0]] if is_callers else self._value(operand.ref)
         if operand.table is not None:
-            tensor = _columns(tensor.reshape(*leading[:-1], -1), operand.table)
+            kept = leading if operand.by_row else leading[:-1]
+            tensor = _columns(tensor.reshape(*kept, -1), operand.table)
         return tensor.clone() if operand.is_copied and torch.is_grad_enabled() else tensor
 
     def _weight(self, weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -95,12 +96,20 @@ class Hoisting:
         if entry.op == INVARIANT:
             return self._recording.invariants[ref.entry]
         if ref.entry not in self._by_step:
-            is_input = entry.op == INPUT
-            self._by_step[ref.entry] = (
-                [self._walk.without_padding(self._inputs[entry.args[0]])]
-                if is_input
-                else self._replay(entry)
-            )
+            missing = {ref.entry}
+            for index in range(ref.entry, -1, -1):
+                if index in missing:
+                    missing.update(
+                        r.entry
+                        for r in refs_of(self._entries[index])
+                        if r.entry not in self._by_step
+                    )
+            for index in sorted(missing):
+                op, args = self._entries[index][:2]
+                if op == INPUT:
+                    self._by_step[index] = [self._walk.without_padding(self._inputs[args[0]])]
+                elif op != INVARIANT:
+                    self._by_step[index] = self._replay(self._entries[index])
         value = self._by_step[ref.entry][ref.output]
         return value.detach() if ref.detached else value
 
@@ -123,7 +132,7 @@ class Hoisting:
 
     def _replay(self, entry: Entry) -> Sequence[Tensor]:
         """Each step is a call of its own, so that a mean over the rows stays one."""
-        values = {ref: self._value(ref) for ref in refs_in((entry.args, entry.kwargs))}
+        values = {ref: self._value(ref) for ref in refs_of(entry)}
         changing = [ref for ref in values if self._entries[ref.entry].op != INVARIANT]
 
         def of_step(*tensors: Tensor) -> list[Tensor]:

@@ -4,7 +4,8 @@ Everything that depends on the state is lowered. What depends only on the input 
 it is simple, which saves a pass over memory, and is otherwise left to torch (hoisting.py).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from lstm_ext.scanning.tracing.trace import (
     Unfusable,
     bound,
     name_of,
-    refs_in,
+    refs_of,
 )
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "clone", "alias", "_to_copy"})
@@ -69,31 +70,25 @@ class _Lowering:
         self.dtypes = {meta.dtype for meta in self.states if meta}
         self.from_state: set[int] = set()
         for index, entry in enumerate(trace.entries):
-            if entry.op == STATE or any(ref.entry in self.from_state for ref in _refs(entry)):
+            if entry.op == STATE or any(ref.entry in self.from_state for ref in refs_of(entry)):
                 self.from_state.add(index)
         self._names: dict[tuple[Ref, bool], Names] = {}
 
     def finish(self) -> Lowered:
         trace, elements = self.trace, self.elements
-        # In order, so that the recursion stays shallow.
         live = set(trace.results)
+        needed = {ref.entry for ref in live}
         for index in reversed(range(len(trace.entries))):
-            if any(
-                Ref(index, k, d) in live
-                for k in range(len(trace.entries[index].outputs))
-                for d in (False, True)
-            ):
-                live.update(_refs(trace.entries[index]))
-        for ref in sorted(live):
+            if index in needed:
+                live.update(arguments := refs_of(trace.entries[index]))
+                needed.update(ref.entry for ref in arguments)
+        for ref in sorted(live):  # in order, so that the recursion stays shallow
             if ref.entry in self.from_state and name_of(trace.entries[ref.entry].op) not in _MOVES:
                 self.names(ref)
         results = []
         for ref in trace.results:
-            try:
+            with _blamed_on(ref):
                 results.append(elements.value(self.names(ref).reshape(trace.batch, -1)).node())
-            except Unfusable as error:
-                error.entry = ref.entry if error.entry is None else error.entry
-                raise
 
         graph, merged = simplify.merge_gemms((tuple(elements.builder.nodes), tuple(results)))
         nodes, next_states = simplify.split_at_slices(graph)
@@ -106,6 +101,9 @@ class _Lowering:
         sizes = Sizes(tuple(nodes[index].width for index in next_states), *widths)
         sizes = sizes._replace(weights=shapes)
         dtype = reduce(torch.promote_types, self.dtypes)
+        of_vectors = [trace.meta(vector.ref).dtype for vector in vectors if vector.ref]
+        if dtype.itemsize == 2 and {torch.float32, torch.float64} & {*of_vectors}:
+            dtype = torch.float32
         of_weights = [trace.meta(w.ref).dtype if w.ref else dtype for w in self.weights]
         weight_dtype = reduce(torch.promote_types, of_weights or [dtype])
         if dtype == torch.float64:
@@ -121,18 +119,15 @@ class _Lowering:
         key = ref, feeds_gemm and (is_move or ref.entry not in self.from_state)
         if key not in self._names:
             if ref.entry in self.from_state:
-                try:
+                with _blamed_on(ref):
                     found = self._lower(ref, entry, key[1])
-                except Unfusable as error:
-                    error.entry = ref.entry if error.entry is None else error.entry
-                    raise
             else:
                 found = self._of_input(ref, entry, is_move, feeds_gemm)
             self._names[key] = found.reshape(self.trace.meta(ref).shape)
         return self._names[key]
 
     def _of_input(self, ref: Ref, entry: Entry, is_move: bool, feeds_gemm: bool) -> Names:
-        metas = [self.trace.meta(other) for other in (ref, *_refs(entry))]
+        metas = [self.trace.meta(other) for other in (ref, *refs_of(entry))]
         is_simple = is_move or (
             self.lowers_inputs
             and not feeds_gemm
@@ -140,10 +135,8 @@ class _Lowering:
             and (name_of(entry.op) in elementwise.RULES or name_of(entry.op) in ("mm", "addmm"))
         )
         if is_simple and not ref.detached and all(meta.dtype.is_floating_point for meta in metas):
-            try:
+            with suppress(Unfusable), _blamed_on(ref):
                 return self._lower(ref, entry, feeds_gemm)
-            except Unfusable:
-                pass
         return self.elements.of_outside(ref)
 
     def _lower(self, ref: Ref, entry: Entry, feeds_gemm: bool) -> Names:
@@ -169,11 +162,11 @@ class _Lowering:
         if name in _MOVES:
             return self._move(site, ref, entry, feeds_gemm)
         if name in _GEMMS:
-            return self._gemm(site, entry)
+            return self._gemm(site, entry, meta.shape)
         if ref.output > (name in rowwise.WITH_TWO_RESULTS):
             raise Unfusable("is fused only for its first result")
         if name in elementwise.RULES and _takes(name, entry):
-            tensors = list(dict.fromkeys(_refs(entry)))
+            tensors = list(dict.fromkeys(refs_of(entry)))
 
             def rule(*values: Any) -> Any:
                 args, kwargs = bound(entry, lambda a: self._number(a) or values[tensors.index(a)])
@@ -201,7 +194,7 @@ class _Lowering:
             names = self.names(source, feeds_gemm)
             names = np.broadcast_to(names, meta.shape) if name == "copy" else names
             return self._cast(site, names, self.trace.meta(source).dtype, entry)
-        if name in INDEXING and len(_refs(entry)) > 1:
+        if name in INDEXING and len(refs_of(entry)) > 1:
             raise Unfusable("takes indices that change, or that are not on the CPU")
 
         def convert(argument: Any) -> Any:
@@ -230,7 +223,7 @@ class _Lowering:
             raise Unfusable(f"rounds to {site.dtype}")
         return names
 
-    def _gemm(self, site: Site, entry: Entry) -> Names:
+    def _gemm(self, site: Site, entry: Entry, shape: tuple[int, ...]) -> Names:
         *added, left, right = entry.args
         shapes = [self.trace.meta(ref).shape for ref in (left, right)]
         if 0 in shapes[0]:
@@ -245,7 +238,7 @@ class _Lowering:
             result = site.multiply(operand, right, Weight(left, (m, k))).swapaxes(1, 2)
         else:
             raise Unfusable("multiplies two matrices that both change from step to step")
-        result = result.reshape(self.trace.meta(Ref(self.trace.entries.index(entry))).shape)
+        result = result.reshape(shape)
         if not added:
             return result
         factors = {name: self._number(given) or given for name, given in entry.kwargs}
@@ -259,8 +252,17 @@ class _Lowering:
         return site.map(lambda a, b: a + b, result, self.names(added[0]))
 
 
-def _refs(entry: Entry) -> list[Ref]:
-    return list(refs_in((entry.args, entry.kwargs)))
+@contextmanager
+def _blamed_on(ref: Ref) -> Iterator[None]:
+    try:
+        yield
+    except Unfusable as error:
+        error.entry = ref.entry if error.entry is None else error.entry
+        raise
+    except (TypeError, ValueError, IndexError, RecursionError) as error:  # no rule has such a case
+        failure = Unfusable(f"is not fused with these arguments ({error})")
+        failure.entry = ref.entry
+        raise failure from None
 
 
 def _takes(name: str, entry: Entry) -> bool:

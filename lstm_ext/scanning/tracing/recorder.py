@@ -35,7 +35,7 @@ from lstm_ext.scanning.tracing.writes import Writes, geometry_of, has_storage, s
 _LIBRARIES = tuple(
     f"{Path(path).parent}{os.sep}" for path in (torch.__file__, Path(__file__).parents[1])
 )
-_MOST_INDICES = 1 << 16
+_MOST_INDICES = 1 << 14
 _UNSHARED = torch_private.references([Tensor()])[0]
 _new = tuple.__new__  # a third of the time of a NamedTuple's constructor
 
@@ -87,6 +87,9 @@ class Recorder(torch_private.DispatchMode):
             self._writes is not None and self._writes.reached(tensor)
         )
 
+    def _any_depends(self, arguments: Sequence[Any]) -> bool:
+        return any(self._any_depends(a) if type(a) is list else self.depends(a) for a in arguments)
+
     def refuse(self, name: str, why: str) -> None:
         self.refusal = self.refusal or f"{name} at {_line()} {why}"
 
@@ -98,21 +101,21 @@ class Recorder(torch_private.DispatchMode):
         if operator.decomposition:
             with self:
                 return operator.decomposition(*args, **kwargs)
+        in_no_grad = self._differentiates and not torch.is_grad_enabled()
+        # Unlike no_grad, a Function turns forward AD off too.
+        if in_no_grad and not torch_private.forward_ad_enabled() and self._any_depends(args):
+            self.refuse(operator.name, "is part of a custom autograd.Function")
         if operator.name == "detach" and self.depends(args[0]):  # also whenever autograd saves
             (entry, output, _), result = self._read(args[0]), operator.call(*args)
             self._bind(result, _new(Ref, (entry, output, not self.entries[entry][-1])))
             return result
 
         read = (*args[operator.takes_only_shape :], *kwargs.values())
-        if operator.takes_lists:
-            read = tuple(t for given in read for t in (given if type(given) is list else (given,)))
-        depends = (
-            any(map(self.depends, read))
-            if self._writes
-            else not self._refs.keys().isdisjoint(map(id, read))
-        )
-        in_no_grad = self._differentiates and not torch.is_grad_enabled()
-        if (in_no_grad or not operator.is_ordinary) and (
+        if operator.takes_lists or self._writes:
+            depends = self._any_depends(read)
+        else:
+            depends = not self._refs.keys().isdisjoint(map(id, read))
+        if not operator.is_ordinary and (
             why := self._objection(operator, args, kwargs, read, depends)
         ):
             self.refuse(operator.name, why)
@@ -140,14 +143,11 @@ class Recorder(torch_private.DispatchMode):
         if not depends:
             has_gradient = operator.is_random and any(tensor.requires_grad for tensor in tensors)
             return "is random and has a gradient" if has_gradient else ""
-        by_position = operator.name == "index" and all(t.dtype != torch.bool for t in tensors[1:])
+        by_position = operator.name == "index" and all(
+            t is None or t.dtype.itemsize > 1 for t in args[1]
+        )
         if operator.reads_values and not by_position:
             return "reads a value that changes from step to step"
-        # Unlike no_grad, a Function turns forward AD off too.
-        if self._differentiates and not (
-            torch.is_grad_enabled() or torch_private.forward_ad_enabled()
-        ):
-            return "is part of a custom autograd.Function"
         return ""
 
     def _write_objection(self, tensor: Tensor, is_entered: bool) -> str:

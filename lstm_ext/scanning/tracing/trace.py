@@ -80,12 +80,16 @@ class Unfusable(Exception):
     entry: int | None = None
 
 
-def refs_in(arguments: Any) -> Iterator[Ref]:
+def refs_of(entry: Entry) -> list[Ref]:
+    return list(_refs_in((entry.args, entry.kwargs)))
+
+
+def _refs_in(arguments: Any) -> Iterator[Ref]:
     if type(arguments) is Ref:
         yield arguments
     elif type(arguments) is tuple:
         for argument in arguments:
-            yield from refs_in(argument)
+            yield from _refs_in(argument)
 
 
 def bound(entry: Entry, convert: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:

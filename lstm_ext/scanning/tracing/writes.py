@@ -33,10 +33,20 @@ class Writes:
         self._by_storage.setdefault(storage_of(tensor), []).append((ref, geometry_of(tensor)))
 
     def unseen(self, tensor: Tensor) -> list[tuple[Ref, Geometry]]:
-        return self._by_storage.get(storage_of(tensor), [])[self._seen.get(id(tensor), 0) :]
+        writes = self._by_storage.get(storage_of(tensor), [])[self._seen.get(id(tensor), 0) :]
+        own = writes and geometry_of(tensor)
+        return [write for write in writes if not _are_apart(own, write[1])]  # type: ignore[arg-type]
 
     def mark_seen(self, tensor: Tensor) -> None:
         self._seen[id(tensor)] = len(self._by_storage.get(storage_of(tensor), ()))
+
+
+def _are_apart(a: Geometry, b: Geometry) -> bool:
+    """True for different columns of one matrix, such as a cell's gates. False if in doubt."""
+    if a.strides != b.strides or len(a.shape) != 2 or a.strides[1] != 1 or a.strides[0] == 0:
+        return False
+    distance = (b.offset - a.offset) % a.strides[0]
+    return a.shape[1] <= distance <= a.strides[0] - b.shape[1]
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
