@@ -16,7 +16,8 @@ from lstm_ext.backends.passes import NO_ROWS, backend_for
 from lstm_ext.core import autocast, checks, torch_private
 from lstm_ext.core.bounded import remember
 from lstm_ext.core.call import BoundEngine, Call, Outputs, Route, Rows, Tensors
-from lstm_ext.core.config import Config, cell_kind
+from lstm_ext.core.cells import KINDS
+from lstm_ext.core.config import Config
 from lstm_ext.engines import aten, eager, observer, routing
 from lstm_ext.engines.rows import has_rows, rows_of, with_dropout_between_layers
 
@@ -32,8 +33,8 @@ class Frozen(Protocol):
     def cache(self, weights: Sequence[Tensor]) -> tuple[Cache, Sequence[Tensor] | None]:
         """Its prepared calls, and the weights again unless those calls hold them, packed."""
 
-    def engine(self, call: Call, inputs: Any, unpacked: BoundEngine) -> BoundEngine:
-        """`unpacked` serves where the weights cannot be packed."""
+    def engine(self, call: Call, inputs: Any, bind: Callable[[], BoundEngine]) -> BoundEngine:
+        """`bind` gives the usual engine, which serves where the weights cannot be packed."""
 
 
 def run(
@@ -54,7 +55,7 @@ def run(
     except NoKernelError:
         assert prepared.call is not None
         route = routing.SET_ASIDE[bool(routing.in_use(config, lengths, resets))]
-    inputs = _flatten(cell_kind(config).has_cell_state, weights, input, hx)
+    inputs = _flatten(config, weights, input, hx)
     return _along(route, prepared.call, inputs, None).run(weights, input, hx, lengths, resets)
 
 
@@ -79,7 +80,7 @@ def prepare(
     if route := routing.before_validation(config, lengths, resets):
         return TorchCall(config, route)
     call = checks.describe(config, weights, input, hx, lengths, resets)
-    inputs = _flatten(cell_kind(call.config).has_cell_state, weights, input, hx)
+    inputs = _flatten(call.config, weights, input, hx)
     route = routing.choose(call, inputs)
     if route is routing.AMX and frozen is not None:  # whose weights torch would pack on each call
         route = routing.KERNELS
@@ -128,27 +129,27 @@ class EngineCall(PreparedCall):
         self.describe_weights = None if frozen is None else frozen.describe
         self.has_rows = has_rows(call) or call.config.dropout > 0
         self.is_cell, self.is_packed = call.config.is_cell, call.packed
-        self.has_cell_state = cell_kind(call.config).has_cell_state
-        self.engine = _bind(call, route, inputs)
-        if frozen is not None:
-            self.engine = frozen.engine(call, inputs, self.engine)
+        self.has_cell_state = KINDS[call.config.kind].has_cell_state
+        bind = partial(_bind, call, route, inputs)
+        self.engine = bind() if frozen is None else frozen.engine(call, inputs, bind)
 
     def _run(self, weights: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> Any:
         call, rows = self.call, NO_ROWS
         if self.has_rows:
             rows = rows_of(call, input, lengths, resets, self.route is routing.KERNELS)
             rows = with_dropout_between_layers(call, rows) if self.route.fused else rows
-        outputs = self.engine(rows, _flatten(self.has_cell_state, weights, input, hx))
+        outputs = self.engine(rows, _flatten(self.config, weights, input, hx))
         y, h_n, c_n, _ = _repack(input, outputs) if self.is_packed else outputs
         if self.is_cell:
             return (y, c_n) if self.has_cell_state else y
         return y, (h_n, c_n) if self.has_cell_state else h_n
 
     def _details(self, weights: Sequence[Tensor]) -> list[str]:
-        call, backend = self.call, backend_for(self.call)
+        call = self.call
         lines = [self.describe_weights(call, weights)] if self.describe_weights else []
-        has_kernels = backend and call.batch and self.route is routing.KERNELS
-        return lines + (backend.describe(call) if backend and has_kernels else [])
+        if call.batch and self.route is routing.KERNELS and (backend := backend_for(call)):
+            lines += backend.describe(call)
+        return lines
 
 
 def engine_arguments(
@@ -157,7 +158,7 @@ def engine_arguments(
     """For a caller that runs an engine itself, one layer at a time."""
     call = prepared.call or checks.describe(prepared.config, weights, input, hx, lengths, resets)
     rows = rows_of(call, input, lengths, resets, prepared.route is routing.KERNELS)
-    inputs = _flatten(cell_kind(call.config).has_cell_state, weights, input, hx)
+    inputs = _flatten(call.config, weights, input, hx)
     return call, rows, torch_private.unwrap_dead(_cast(call, inputs))
 
 
@@ -177,13 +178,11 @@ def _converting(convert: Callable[..., Any], engine: BoundEngine, rows: Rows, in
     return engine(rows, convert(inputs))
 
 
-def _flatten(has_cell_state: bool, weights: Any, input: Any, hx: Any) -> tuple[Any, ...]:
+def _flatten(config: Config, weights: Any, input: Any, hx: Any) -> tuple[Any, ...]:
     x = input.data if isinstance(input, PackedSequence) else input
-    return (
-        (x, hx[0], hx[1], *weights)
-        if has_cell_state and hx is not None
-        else (x, hx, None, *weights)
-    )
+    if hx is not None and KINDS[config.kind].has_cell_state:
+        return x, hx[0], hx[1], *weights
+    return x, hx, None, *weights
 
 
 def _cast(call: Call, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """A frozen layer's weights: packed once, and packed again when they change."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -111,13 +111,13 @@ class FrozenWeights:
             snapshot.packed.setdefault(call.dtype, Packed(call, snapshot.weights, self.int8))
         return snapshot.packed.get(call.dtype)
 
-    def engine(self, call: Call, inputs: Any, unpacked: BoundEngine) -> BoundEngine:
+    def engine(self, call: Call, inputs: Any, bind: Callable[[], BoundEngine]) -> BoundEngine:
         engine: BoundEngine
         if torch.compiler.is_dynamo_compiling():
             can_pack = all(isinstance(weight, nn.Parameter) for weight in inputs[3:])
-            engine = partial(self._run_operator, call) if can_pack else unpacked
+            engine = partial(self._run_operator, call) if can_pack else bind()
         elif (packed := self.packed(call, inputs[3:])) is None:
-            engine = partial(self._pack_and_run, call, unpacked)
+            engine = partial(self._pack_and_run, call, bind())
         elif packed.dtype is call.dtype and not autocast.is_on(inputs[0]):
             return packed.passes(call).run
         else:
