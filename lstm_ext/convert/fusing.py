@@ -9,9 +9,8 @@ import wrapt
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from lstm_ext.core import torch_private
 from lstm_ext.engines import routing
-from lstm_ext.modules import FUSED_CLASSES
+from lstm_ext.modules import FUSED_CLASSES, flat_weights
 from lstm_ext.modules.base import Fused
 from lstm_ext.modules.settings import config_of
 from lstm_ext.subclasses import FusedSubclass, fused_subclass
@@ -50,7 +49,7 @@ def convert(model: nn.Module) -> list[Any]:
             derived.append((module, fused_subclass(kind)))
     for module, fused_class in exact:
         vars(module).update(fused_class.extra_options)
-        torch_private.drop_flat_weights(module)
+        flat_weights.drop(module)
     for module, fused_class in exact + derived:
         _change_class(module, fused_class)
     return [module for module in model.modules() if isinstance(module, (Fused, FusedSubclass))]
@@ -95,7 +94,7 @@ def unfuse(model: _Model) -> _Model:
             for option in layer.extra_options:
                 delattr(layer, option)
             _change_class(layer, layer.stock_class)
-        torch_private.store_flat_weights(layer)
+        flat_weights.store(layer)
     return model
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext.core import torch_private
+from lstm_ext.core import torch_patches, torch_private
 from lstm_ext.core.call import as_hx, as_states
 from lstm_ext.core.config import Config, cell_kind
 from lstm_ext.engines import onnx, routing, stock
@@ -43,6 +43,6 @@ def run(config: Config, weights: Sequence[Tensor], input: Any, hx: Any, backward
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "RNN module weights are not part of single contig")
         if torch_private.is_exporting():
-            stack.enter_context(torch_private.layers_of_any_length(mode.lower()))
+            stack.enter_context(torch_patches.layers_of_any_length(mode.lower()))
         y, states = operator(*arguments)
     return y, as_hx(states)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lstm_ext import reference
-from lstm_ext.core import torch_private
+from lstm_ext.core import torch_patches, torch_private
 from lstm_ext.core.call import as_hx, as_states
 from lstm_ext.core.config import Config, Weights, cell_kind, directions, extensions, group_weights
 
@@ -195,4 +195,4 @@ def _fold_weights(model: Any) -> None:
     optimizer.remove_unused_nodes(model)
 
 
-torch_private.after_onnx_optimization(_fold_weights)
+torch_patches.after_onnx_optimization(_fold_weights)

@@ -12,10 +12,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from lstm_ext.convert import fusing
-from lstm_ext.core import torch_private
 from lstm_ext.frozen.int8 import chosen, quantize, why_unfit
 from lstm_ext.frozen.layers import make_frozen, parameters_of
-from lstm_ext.modules import FUSED_CLASSES
+from lstm_ext.modules import FUSED_CLASSES, hooks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -65,13 +64,13 @@ class _DetachingCopies(TorchFunctionMode):
 
 def _settle_weights(layer: Any) -> None:
     """Make parameters of the weights that torch's utilities compute for each call."""
-    for hook in torch_private.pre_hooks(layer):
+    for hook in hooks.pre_hooks(layer):
         if isinstance(hook, WeightNorm):
             nn.utils.remove_weight_norm(layer, hook.name)
         elif isinstance(hook, SpectralNorm):
             nn.utils.remove_spectral_norm(layer, hook.name)
         elif isinstance(hook, prune.BasePruningMethod):
-            prune.remove(layer, torch_private.pruned_name(hook))
+            prune.remove(layer, hooks.pruned_name(hook))
     if parametrize.is_parametrized(layer):
         # remove_parametrizations edits a class that the original shares, so the copy gets its own.
         shared: Any = type(layer)

@@ -17,7 +17,7 @@ from lstm_ext.core.bounded import remember
 from lstm_ext.core.call import as_hx
 from lstm_ext.core.config import Config, weight_fields, weight_shapes
 from lstm_ext.engines import inspection, prepared, routing, stock
-from lstm_ext.modules import settings, symbolic
+from lstm_ext.modules import flat_weights, hooks, settings, symbolic
 
 COMMON_OPTIONS = {"recurrent_dropout": 0.0, "save_memory": False}
 LSTM_OPTIONS = {"peephole": False, "forget_gate": True, "layer_norm": False, **COMMON_OPTIONS}
@@ -74,7 +74,7 @@ class Fused(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {name: state[name] for name in state if name not in torch_private.FOR_SCRIPT}
+        return {name: state[name] for name in state if name not in flat_weights.FOR_SCRIPT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A stored module lacks the options that came after it."""
@@ -125,7 +125,7 @@ class Fused(nn.Module):
             cls, attributes = type(self), self.__dict__
             try:  # what fused_config and current_weights give, in a fraction of their time
                 config, get_weights = cls._by_settings[cls._read_settings(attributes)]
-                weights = get_weights(attributes[torch_private.PARAMETERS])
+                weights = get_weights(attributes[flat_weights.PARAMETERS])
             except KeyError:
                 config, weights = self._remember_config(), None
         weights = weights or self.current_weights(config)
@@ -146,15 +146,15 @@ class Fused(nn.Module):
         """Lay the weights out as torch's operator wants them, before an artefact takes them."""
 
 
-class FusedLayers(Fused, torch_private.FreshFlatWeights):
+class FusedLayers(Fused, flat_weights.FreshFlatWeights):
     _stock_settings: ClassVar[list[str]] = [*Fused._stock_settings, *settings.OF_LAYERS, "mode"]
 
     def _set_options(self, device: Any, dtype: Any, **options: Any) -> None:
         super()._set_options(device, dtype, **options)
-        torch_private.set_weight_names(self, list(weight_shapes(self.fused_config())))
+        flat_weights.set_names(self, list(weight_shapes(self.fused_config())))
 
     def current_weights(self, config: Config) -> list[Tensor]:
-        return torch_private.flat_weights(self)
+        return flat_weights.of_layers(self)
 
     def states(self, input: Any, hx: Any = None, lengths: Any = None, resets: Any = None) -> Any:
         """h, or an LSTM's (h, c), after every step, of shape (layers * directions, T, B, size)."""
@@ -164,7 +164,7 @@ class FusedLayers(Fused, torch_private.FreshFlatWeights):
         """The pre-hooks run as for a call, since pruning and weight_norm compute weights there."""
         args = (input,) if hx is None else (input, hx)
         rows = {"lengths": lengths, "resets": resets}
-        args, kwargs = torch_private.run_pre_hooks(
+        args, kwargs = hooks.run_pre_hooks(
             self, args, {name: value for name, value in rows.items() if value is not None}
         )
         config = self.fused_config()
@@ -203,7 +203,7 @@ class FusedLayers(Fused, torch_private.FreshFlatWeights):
 
 class FusedCell(Fused, nn.RNNCellBase):
     def current_weights(self, config: Config) -> list[Tensor]:
-        weights: list[Any] = torch_private.current_weights(self, weight_fields(config))
+        weights: list[Any] = flat_weights.by_name(self, weight_fields(config))
         if config.bias:  # torch's cells may hold just one
             bias_ih, bias_hh = weights[2:4]
             weights[2] = torch.zeros_like(bias_hh) if bias_ih is None else bias_ih

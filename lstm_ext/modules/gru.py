@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext.core import torch_private
+from lstm_ext.core import torch_patches, torch_private
 from lstm_ext.modules.base import COMMON_OPTIONS, FusedCell, FusedLayers
 
 
@@ -105,4 +105,4 @@ class FusedGRUCell(FusedCell, nn.GRUCell):
             return self._run_fused(input, hx)
 
 
-torch_private.let_dynamo_trace(FusedGRU)
+torch_patches.let_dynamo_trace(FusedGRU)

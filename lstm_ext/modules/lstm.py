@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext.core import torch_private
+from lstm_ext.core import torch_patches, torch_private
 from lstm_ext.core.config import State
 from lstm_ext.engines import inspection
 from lstm_ext.modules.base import LSTM_OPTIONS, FusedCell, FusedLayers
@@ -145,4 +145,4 @@ class FusedLSTMCell(FusedCell, nn.LSTMCell):
             return self._run_fused(input, hx)
 
 
-torch_private.let_dynamo_trace(FusedLSTM)
+torch_patches.let_dynamo_trace(FusedLSTM)

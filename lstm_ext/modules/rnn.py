@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lstm_ext.core import torch_private
+from lstm_ext.core import torch_patches, torch_private
 from lstm_ext.modules.base import COMMON_OPTIONS, FusedCell, FusedLayers
 
 
@@ -108,4 +108,4 @@ class FusedRNNCell(FusedCell, nn.RNNCell):
             return self._run_fused(input, hx)
 
 
-torch_private.let_dynamo_trace(FusedRNN)
+torch_patches.let_dynamo_trace(FusedRNN)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from lstm_ext.core import torch_private
 from lstm_ext.core.cells import BY_MODE
 from lstm_ext.core.config import BIAS_FIELDS, Config
+from lstm_ext.modules import flat_weights
 
 SIZES = ["input_size", "hidden_size"]
 OF_LAYERS = ["proj_size", "num_layers", "bias", "batch_first", "bidirectional", "dropout"]
@@ -19,7 +19,7 @@ def config_of(module: Any, training: bool, options: Iterable[str] = ()) -> Confi
     names = [*SIZES, *options] + ([] if is_cell else OF_LAYERS)
     fields = {name: getattr(module, name) for name in names}
     if is_cell:  # torch's cells go by the biases that they hold, and not by `bias`
-        fields["bias"] = torch_private.holds_any(module, BIAS_FIELDS)
+        fields["bias"] = flat_weights.holds_any(module, BIAS_FIELDS)
     for rate in "dropout", "recurrent_dropout":
         fields[rate] = float(fields.get(rate, 0.0)) if training else 0.0
     fields["bidirectional"] = bool(fields.get("bidirectional", False))

@@ -5,15 +5,15 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
-from lstm_ext.core import torch_private
+from lstm_ext.modules import flat_weights, hooks
 
 
 def stock_twin(layer: Any) -> nn.Module:
     """A torch module that shares this one's parameters, without its forward hooks."""
     twin: nn.Module = layer.stock_class.__new__(layer.stock_class)
     vars(twin).update({k: v for k, v in vars(layer).items() if k not in layer.extra_options})
-    torch_private.drop_forward_hooks(twin)
-    torch_private.store_flat_weights(twin)
+    hooks.drop_forward_hooks(twin)
+    flat_weights.store(twin)
     return twin
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lstm_ext.convert import dispatch
 from lstm_ext.core import torch_private
 from lstm_ext.core.config import Config
-from lstm_ext.modules import FUSED_CLASSES
+from lstm_ext.modules import FUSED_CLASSES, flat_weights
 from lstm_ext.subclasses import reading
 from lstm_ext.subclasses.deriving import Derived, derive, let_safe_loading_build
 
@@ -59,7 +59,7 @@ class _Beneath:
 
     extra_options: ClassVar[dict[str, Any]] = {}
     stock_class: ClassVar[type[Any]]
-    gates = states = stock = torch_private.Absent()
+    gates = states = stock = flat_weights.Absent()
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self.stock_class.__init__(self, *arguments, **options)
@@ -68,7 +68,7 @@ class _Beneath:
         self.stock_class.reset_parameters(self)
 
 
-class _BeneathLayers(_Beneath, torch_private.StoredFlatWeights):
+class _BeneathLayers(_Beneath, flat_weights.StoredFlatWeights):
     def current_weights(self, config: Config) -> list[Tensor]:
         return self.stored_flat_weights()
 
