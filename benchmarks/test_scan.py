@@ -33,23 +33,23 @@ def with_the_loop(sample: Sample) -> Call:
 
 def with_torchscript(sample: Sample) -> Call:
     class Whole(torch.nn.Module):
-        cell = sample.cell
+        def __init__(self) -> None:
+            super().__init__()
+            self.cell = sample.cell
 
-        def forward(self, x: Tensor) -> Tensor:
+        def forward(self, x: Tensor, state: Any) -> Tensor:
             return loop(self.cell, x, state)[0]
 
-    state = sample.to(DEVICE, torch.float32).state
-    whole = Whole()
-    whole.add_module("cell", sample.cell)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return partial(torch.jit.trace(whole, sample.input, check_trace=False), sample.input)
+        return partial(torch.jit.trace(Whole(), sample[1:], check_trace=False), *sample[1:])
 
 
 def with_a_compiled_step(sample: Sample) -> Call:
     """Compiling the whole loop unrolls it, which takes minutes."""
     torch.compiler.reset()
-    return with_the_loop(sample._replace(cell=torch.compile(sample.cell)))
+    cell = torch.compile(sample.cell)
+    return lambda: loop(cell, sample.input, sample.state)[0]
 
 
 def with_torchs_scan(sample: Sample) -> Call:
@@ -58,8 +58,7 @@ def with_torchs_scan(sample: Sample) -> Call:
         return state, flatten("", state)[0].clone()
 
     torch.compiler.reset()
-    run = torch.compile(lambda: torch_scan(step, sample.state, sample.input)[1])
-    return run
+    return torch.compile(lambda: torch_scan(step, sample.state, sample.input)[1])
 
 
 def training(runner: Runner, name: str, w: Workload) -> Call:
@@ -91,8 +90,10 @@ def rows(shapes: list[Workload]) -> Iterator[Row]:
                 contenders = {"stock": partial(calls.stock, w), "ours": partial(calls.fused, w)}
                 trains, is_loop = w.mode == "train", w.extra == "resets"
                 yield Row("rnn", w.name, w.shape(), contenders, trains, setting, loop=is_loop)
-    compilers = {"TorchScript": with_torchscript, "torch.compile": with_a_compiled_step}
     for name in REAL_CELLS.split():
+        compilers = {"TorchScript": with_torchscript, "torch.compile": with_a_compiled_step}
+        if name not in ("zoneout", "ligru"):  # its backward would draw other masks
+            compilers["torch's scan"] = with_torchs_scan
         for w in sizes:
             yield cell_row("scan compilers", name, w, BOTH_SETTINGS[0], **compilers)
     if not shapes:

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from lstm_ext import FusedLSTM, FusedLSTMCell
+from lstm_ext import FusedLSTM, FusedLSTMCell, FusedRNN
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TEXT = "".join(f"Crème brûlée no. {n} costs ${n % 7}.\nÇa va, señor?\n" for n in range(70)).strip()
@@ -118,7 +118,7 @@ def test_an_lstm_solves_a_lag_of_100_and_an_elman_rnn_does_not(load):
     sequences, sums = example.adding_batch(500, lag=100)
     assert sequences[..., 1].sum(0).eq(2).all() and not sequences[-100:, :, 1].any()
     errors = []
-    for model in (example.lstm_adder(FusedLSTM, 4), example.Adder(nn.RNN(2, example.HIDDEN))):
+    for model in (example.lstm_adder(FusedLSTM, 4), example.Adder(FusedRNN(2, example.HIDDEN))):
         training.train("adder", model.to(training.DEVICE), example.losses(model, 100), 1000, 0.01)
         errors.append((model(sequences) - sums).square().mean())
     assert errors[0] < 0.005 and errors[1] > 0.1

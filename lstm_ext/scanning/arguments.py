@@ -134,5 +134,9 @@ def walk_of(
         checks._resets(call, resets)
     rows = rows_of(call, x, lengths, resets, readable)
     return Walk(
-        steps, batch, reverse, rows.lengths, None if resets is None else rows.resets.contiguous()
+        steps,
+        batch,
+        reverse,
+        rows.lengths,
+        None if rows.resets is None else rows.resets.contiguous(),
     )

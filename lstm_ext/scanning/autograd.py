@@ -143,9 +143,13 @@ def _differentiate_loop(job: Job, operands: Sequence[Tensor], incoming: Tensors)
     with torch.enable_grad(), without_autocast():
         operands = [_alias(operand) for operand in operands]  # so that none counts twice
         wide = torch.promote_types(program.dtype, torch.float32)
-        states, inputs, *shared = program.step.sizes.group([t.to(wide) for t in operands])
+        states, inputs, rows, vectors, weights = program.step.sizes.group(
+            [t.to(wide) for t in operands]
+        )
         output, last_states = Loop(job.walk, inputs, states).finish(
-            lambda x, state: reference.evaluate(program.step, state, x, *shared, job.scalars)
+            lambda x, state: reference.evaluate(
+                program.step, state, x, rows, vectors, weights, job.scalars
+            )
         )
         results = [result.to(program.dtype) for result in (output, *last_states)]
     pairs = [

@@ -79,9 +79,10 @@ def _scan(
     )
 
     output, last = _run(flat_cell, walk, inputs, states, reason)
+    state = arguments.like(state, iter(last))
     if packed is not None:
-        output = _packed_like(packed, output, lengths)
-    return output.transpose(0, 1) if batch_first else output, arguments.like(state, iter(last))
+        return _packed_like(packed, output, lengths), state
+    return output.transpose(0, 1) if batch_first else output, state
 
 
 _outside_the_graph = without_dynamo(_scan)

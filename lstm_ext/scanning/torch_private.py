@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-storage_of = torch._C._storage_address
+storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 forward_ad_enabled = torch._C._is_fwd_grad_enabled  # type: ignore[attr-defined]
 without_autocast = torch._C._DisableAutocast
 without_dynamo = torch._disable_dynamo
@@ -48,7 +47,7 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
 
 
-def references(tensors: list[Tensor]) -> list[int]:
+def references(tensors: list[Any]) -> list[int]:
     """How many Python references each has, plus a constant. All of C++'s together count as one."""
     return [sys.getrefcount(tensor) - (tensor._use_count() > 1) for tensor in tensors]
 

@@ -21,6 +21,8 @@ h.neg().exp() + h.expm1() + h.exp2() + h.sin() + h.cos() + h.atan() + h.erf()
 (h * h + 1).sqrt() + (h * h + 1).rsqrt() + (h * h + 1).reciprocal()
 h.sinh() + h.cosh() + (h.tanh() / 2).atanh() + h.tanh().tan() + torch.logaddexp(h, x)
 h.sign() + (3 * h).floor() + (3 * h).ceil() + (3 * h).round() + (3 * h).trunc() + h
+h.asinh() + (h.tanh() / 2).asin() - (h.tanh() / 3).acos() + h.sigmoid().logit(0.3) + h.hypot(x)
+h.frac() + h.round().detach().heaviside(x.detach()) + (h / (h > 0)).nan_to_num().detach().tanh()
 h % 0.3 + h.fmod(0.3) + h.div(0.3, rounding_mode='floor')
 torch.maximum(h, x) + torch.minimum(h, -x) + torch.max(h, h.round())
 h.clamp(-0.3, 0.4) + h.clamp(min=0.1) + h.clamp(max=x) + h.clamp_min(-0.2) + h.clamp_max(0.2)

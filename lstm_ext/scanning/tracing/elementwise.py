@@ -96,9 +96,28 @@ def _leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
     return (x > 0).where(x, x * negative_slope)
 
 
-def _nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+def _nan_to_num(
+    largest: float, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None
+) -> Value:
+    """`largest` is that of the tensor's dtype."""
     x = x.apply("eq", x).where(x, 0 if nan is None else nan)
-    return x.apply("eq", math.inf).where(posinf, x.apply("eq", -math.inf).where(neginf, x))
+    x = x.apply("eq", math.inf).where(largest if posinf is None else posinf, x)
+    return x.apply("eq", -math.inf).where(-largest if neginf is None else neginf, x)
+
+
+def _asinh(x: Value) -> Value:
+    size = (x < 0).where(-x, x)
+    found = (size + size * (size / (1 + (1 + size * size).apply("sqrt")))).apply("log1p")
+    return (x < 0).where(-found, found)
+
+
+def _asin(x: Value) -> Value:
+    return 2 * (x / (1 + ((1 - x) * (1 + x)).apply("sqrt"))).apply("atan")
+
+
+def _logit(x: Value, eps: Value | None = None) -> Value:
+    x = x if eps is None else _clamp(x, eps, 1 - eps)
+    return (x / (1 - x)).apply("log")
 
 
 def _or(a: Value, b: Value) -> Value:
@@ -151,6 +170,13 @@ RULES: dict[str, Callable[..., Value]] = {
     "sinh": lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5,
     "cosh": lambda x: (_exp(x) + _exp(-x)) * 0.5,
     "atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
+    "asinh": _asinh,
+    "asin": _asin,
+    "acos": lambda x: math.pi / 2 - _asin(x),
+    "logit": _logit,
+    "hypot": lambda a, b: (a * a + b * b).apply("sqrt"),
+    "frac": lambda x: x - _trunc(x),
+    "heaviside": lambda x, at_zero: _is_zero(x).where(at_zero, x > 0),
     "logaddexp": _logaddexp,
     "clamp": _clamp,
     "clamp_min": _clamp,

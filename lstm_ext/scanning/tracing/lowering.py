@@ -165,11 +165,12 @@ class _Lowering:
             return self._gemm(site, entry, meta.shape)
         if ref.output > (name in rowwise.WITH_TWO_RESULTS):
             raise Unfusable("is fused only for its first result")
-        if name in elementwise.RULES and _takes(name, entry):
+        if name in elementwise.RULES:
             tensors = list(dict.fromkeys(refs_of(entry)))
 
             def rule(*values: Any) -> Any:
                 args, kwargs = bound(entry, lambda a: self._number(a) or values[tensors.index(a)])
+                args = [torch.finfo(meta.dtype).max, *args] if name == "nan_to_num" else args
                 return elementwise.RULES[name](*map(self._constant, args), **kwargs)
 
             return site.map(rule, *map(self.names, tensors))
@@ -263,10 +264,3 @@ def _blamed_on(ref: Ref) -> Iterator[None]:
         failure = Unfusable(f"is not fused with these arguments ({error})")
         failure.entry = ref.entry
         raise failure from None
-
-
-def _takes(name: str, entry: Entry) -> bool:
-    """Whether an element-wise rule covers this overload."""
-    if name == "nan_to_num":  # its defaults depend on the dtype
-        return len(entry.args) == 4 and None not in entry.args[2:]
-    return name != "round" or not entry.kwargs
