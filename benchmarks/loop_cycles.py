@@ -1,6 +1,7 @@
 """Estimate the cycles of a persistent kernel's time loop from its sm_90 machine code, with no GPU.
 
     python -m benchmarks.loop_cycles 64 128 256 --batch 16 [--with packed resets] [--list]
+    python -m benchmarks.loop_cycles 64 128 256 --cell lstm    # a cell of tests/scan, through scan
 
 It replays the consumer and producer loops on the warps of one scheduler, from the compiler's own
 stall counts and scoreboards and a table of latencies. Conditional branches fall through, every wait
@@ -20,11 +21,16 @@ from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+import torch
+
+from benchmarks.scan_programs import program_of
 from lstm_ext.backends.cuda import cache, planner
 from lstm_ext.backends.cuda.families.persistent import PersistentPlan
 from lstm_ext.backends.cuda.gpus import GPUS
 from lstm_ext.backends.cuda.plan import Dtype, Problem, ceil_div
 from lstm_ext.core import cells
+from lstm_ext.scanning.backends.cuda import planner as scan_planner
+from tests.scan.cells import CELLS
 
 LATENCY = {"LDS": 26, "SHFL": 26, "REDUX": 26, "MUFU": 20, "LDG": 300, "LD": 300, "LDL": 35}
 LATENCY |= {"LDC": 30, "S2R": 25, "S2UR": 25, "SYNCS": 30, "BAR": 25}
@@ -203,6 +209,20 @@ def trips(plan: PersistentPlan) -> Trips:
     )
 
 
+def best_plan(problem: Problem, batch: int, cell: str | None) -> PersistentPlan:
+    if cell is None:
+        plans = [plan for plan, _ in planner.ranked(problem, batch, GPUS["H100"])]
+    else:
+        sample = CELLS[cell](2, batch, problem.input, problem.hidden)
+        program = program_of(*sample.to("cpu", getattr(torch, problem.dtype)))
+        task = scan_planner.Task(program, problem, saves_wide=True)
+        candidates, reason = scan_planner.all_candidates(task, batch, GPUS["H100"])
+        if reason:
+            raise SystemExit(f"{cell} has no persistent kernel: {reason}")
+        plans = [candidate.plan for candidate in candidates]
+    return next(plan for plan in plans if isinstance(plan, PersistentPlan))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.loop_cycles", None, __doc__, None, [], argparse.RawTextHelpFormatter
@@ -212,6 +232,7 @@ def main() -> None:
     parser.add_argument("--input", type=int, default=512)
     parser.add_argument("--dtype", choices=get_args(Dtype), default="float32")
     parser.add_argument("--with", dest="options", choices=OPTIONS, nargs="*", default=[])
+    parser.add_argument("--cell", choices=CELLS, help="in place of the built-in LSTM")
     parser.add_argument("--list", action="store_true", help="print when each instruction issues")
     arguments = parser.parse_args()
     options = {name: v for option in arguments.options for name, v in OPTIONS[option].items()}
@@ -220,8 +241,7 @@ def main() -> None:
         for backward in False, True:
             sizes = arguments.input, hidden, hidden
             problem = Problem(backward, arguments.dtype, *sizes, fills_h_prev=backward, **options)
-            ranking = planner.ranked(problem, arguments.batch, GPUS["H100"])
-            plan = next(plan for plan, _ in ranking if isinstance(plan, PersistentPlan))
+            plan = best_plan(problem, arguments.batch, arguments.cell)
             consumers, producers, together, listing = trips(plan)
             name = "backward" if backward else "forward"
             print(f"{hidden:6}  {name:8} {consumers:9} {producers:9} {together:9}", end="  ")

@@ -11,6 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 _COUNTS = "calls", "launches and products", "peak MB"
 PARTS = {"workloads": _COUNTS, "options": _COUNTS, "eager": ("us",), "compiled": ("us",)}
+PARTS["scan"] = _COUNTS[:2]
 
 # Like torch's allocator for a GPU, malloc then keeps what is freed.
 _SETTINGS = os.environ | dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_"), str(1 << 28))
@@ -53,7 +54,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    parts = arguments.parts or list(PARTS)
+    parts = arguments.parts or [part for part in PARTS if part != "scan" or not arguments.against]
     results = measure([*filter(None, [arguments.against]), HERE.parents[1]], parts)
     for part in parts:
         show(part, [result[part] for result in results])

@@ -20,15 +20,19 @@ import lstm_ext
 Call = Callable[[], Any]
 _SMALL = {"steps": 37, "batch": 5, "input": 23, "hidden": 50}
 _LARGE = {"steps": 300, "batch": 90, "input": 170, "hidden": 330}
+_SCANNED = "FusedRNN", "lstm", "ligru", "indrnn", "normalized_gru", "mgu"
 
 
 def install(library: str) -> None:
     """Send CPU tensors to the CUDA backend, on the idle GPU."""
     modules = [module for name, module in sys.modules.items() if name.startswith("lstm_ext.")]
     backend: Any = next(module for module in modules if module.__name__.endswith("cuda.backend"))
-    chooser: Any = next(module for module in modules if {"backend_for", "cpu"} <= set(vars(module)))
+    choosers: list[Any] = [m for m in modules if {"backend_for", "cpu"} <= set(vars(m))]
     device = backend.Device(0, library, library, lambda *_: b"")
-    backend.open_device, backend._blas_handle, chooser.cpu = lambda _: device, int, backend
+    backend.open_device, backend._blas_handle = lambda _: device, int
+    for chooser in choosers:
+        chooser.cpu.has_amx = False  # or some calls would be left to torch
+        chooser.cpu = chooser.cuda if "scanning" in chooser.__name__ else backend
 
 
 def call_of(row: dict[str, Any], compiled: bool = False) -> Call:
@@ -74,6 +78,17 @@ def call_of(row: dict[str, Any], compiled: bool = False) -> Call:
     return lambda: torch.autograd.grad(output(), leaves, dy)
 
 
+def scan_call(name: str) -> Call:
+    """A training call of a cell of the tests, or of FusedRNN, for 100 steps."""
+    from tests.scan.cells import CELLS  # which earlier commits lack
+
+    cell, x, state = CELLS.get(name, CELLS["elman"])(100, 32, 256, 256).to("cpu", torch.float32)
+    module = cell if name in CELLS else lstm_ext.FusedRNN(256, 256)
+    dy, leaves = torch.empty_like(x), [x, *module.parameters()]
+    run = (lambda: lstm_ext.scan(cell, x, state)) if name in CELLS else (lambda: module(x))
+    return lambda: torch.autograd.grad(run()[0], leaves, dy)
+
+
 def count(library: ctypes.CDLL, call: Call) -> list[float]:
     """Calls, jobs among them, and the megabytes that the call adds at its peak."""
     call()
@@ -115,6 +130,7 @@ def main(path: str, *parts: str) -> None:
     measure: dict[str, Call] = {
         "workloads": lambda: {n: count(library, call_of(row)) for n, row in workloads.items()},
         "options": lambda: {n: count(library, call_of(row)) for n, row in options.items()},
+        "scan": lambda: {n: count(library, scan_call(n))[:2] for n in _SCANNED},
         "eager": lambda: {n: [microseconds(call_of(row))] for n, row in timed.items()},
         "compiled": lambda: {n: [microseconds(call_of(row, True))] for n, row in timed.items()},
     }

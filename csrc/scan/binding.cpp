@@ -7,6 +7,7 @@
 namespace lstm::scan {
 
 void bind_cpu(py::module_& module);
+void bind_cuda(py::module_& module);
 
 namespace {
 
@@ -80,6 +81,9 @@ void run(const Executor& executor, py::handle operands) {
 void bind(py::module_& module) {
   py::class_<Executor>(module, "ScanExecutor").def("run", run);
   bind_cpu(module);
+#ifndef NO_CUDA
+  bind_cuda(module);
+#endif
 }
 
 }  // namespace lstm::scan

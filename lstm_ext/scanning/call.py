@@ -161,10 +161,10 @@ def _prepare(
         operands = [conformed(t, (walk.batch, n), plan.lowered.dtype, device) for t, n in pairs]
         operands += Hoisting(plan.trace, recordings, inputs, walk, device).operands(plan.lowered)
     needed = tuple(differentiates and operand.requires_grad for operand in operands)
-    program = plan.program(needed, rebuilds_states=device.type == "cpu")
-    scalars = [0.0 if isinstance(s, torch.Generator) else float(s) for s in recordings[0].slots]
     backend = backend_for(device)
     assert backend is not None
+    program = plan.program(needed, backend.REBUILDS_STATES)
+    scalars = [0.0 if isinstance(s, torch.Generator) else float(s) for s in recordings[0].slots]
     return autograd.Job(backend, program, walk, scalars), operands
 
 

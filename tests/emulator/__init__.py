@@ -15,9 +15,10 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
-from lstm_ext.backends import passes
+from lstm_ext.backends import cpu, passes
 from lstm_ext.backends.cuda import backend, compiler
 from lstm_ext.backends.cuda.device import Device
+from lstm_ext.scanning import backends as scan_backends
 
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[1] / "build" / "emulator"
@@ -113,5 +114,7 @@ def install(monkeypatch, gpu, edit=None):
 
     device = Device(0, library._name, library._name, build_kernel)
     monkeypatch.setattr(backend, "open_device", lambda index: device)
+    monkeypatch.setattr(cpu, "has_amx", False)  # or some calls would be left to torch
     monkeypatch.setattr(passes, "cpu", backend)
+    monkeypatch.setattr(scan_backends, "cpu", scan_backends.cuda)
     return device

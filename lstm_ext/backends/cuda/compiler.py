@@ -80,6 +80,7 @@ def options(kernel: Kernel, arch: int) -> list[str]:
         "-std=c++17",
         "-default-device",
         "--ptxas-options=-v",
+        *kernel.flags,
     ]
     if version() >= (12, 9):  # from its own cache, it would give no report
         flags.append("--no-cache")

@@ -13,6 +13,7 @@ class Kernel(NamedTuple):
     macros: tuple[tuple[str, int | str], ...]
     arch_suffix: Literal["", "a"] = ""  # "a" for instructions that only one architecture has
     prelude: str = ""  # generated source, which goes before the file's
+    flags: tuple[str, ...] = ()  # for NVRTC
 
     @property
     def name(self) -> str:

@@ -5,14 +5,17 @@ from typing import Any, Protocol
 
 import torch
 
+from lstm_ext.backends.cuda.backend import supports
 from lstm_ext.core.call import Call
-from lstm_ext.scanning.backends import cpu
+from lstm_ext.scanning.backends import cpu, cuda
 from lstm_ext.scanning.backends.operands import Operands
 from lstm_ext.scanning.loop import Walk
 from lstm_ext.scanning.program.ir import Program
 
 
 class Backend(Protocol):
+    REBUILDS_STATES: bool  # whether it takes programs with `late_gradients`
+
     def obstacle(
         self, program: Program, device: torch.device, walk: Walk, scalars: Sequence[float]
     ) -> str | None:
@@ -40,4 +43,6 @@ class Backend(Protocol):
 
 
 def backend_for(device: torch.device) -> Backend | None:
+    if device.type == "cuda":
+        return cuda if supports(device.index) else None
     return cpu if device.type == "cpu" else None

@@ -14,6 +14,8 @@ from lstm_ext.scanning.backends.operands import Operands
 from lstm_ext.scanning.loop import Walk
 from lstm_ext.scanning.program.ir import Program
 
+REBUILDS_STATES = True
+
 
 def obstacle(program: Program, device: torch.device, walk: Walk, scalars: Sequence[float]) -> None:
     return None

@@ -19,7 +19,7 @@ from tests.cases import Sample, random_case
 
 pytestmark = pytest.mark.filterwarnings("error::lstm_ext.backends.cuda.verdicts.KernelWarning")
 
-FORWARD, BACKWARD = "cuda/kernels/persistent/forward.cu", "cuda/kernels/persistent/backward.cu"
+FORWARD, BACKWARD = (f"cuda/kernels/persistent/{way}_cells.cuh" for way in ("forward", "backward"))
 IN_BLOCK = "kExchange == Exchange::kBlock && "
 # Each breaks the block family alone: one unit of one row of the second CTA group, or the carry.
 BREAKAGES = {

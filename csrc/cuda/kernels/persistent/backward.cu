@@ -3,7 +3,13 @@
 // every block's would.
 #include "cuda/kernels/persistent/gate_gradients.cuh"
 #include "cuda/kernels/persistent/reduce_scatter.cuh"
-#include "cuda/kernels/recurrence/cells.cuh"
+
+// Each defines Arguments, Inputs, Results, IoStage and Cells.
+#if GENERATED_BLOCKS
+#include "cuda/kernels/scan/backward_cells.cuh"
+#else
+#include "cuda/kernels/persistent/backward_cells.cuh"
+#endif
 
 namespace lstm::cuda {
 
@@ -19,46 +25,6 @@ struct Shared {
   Scatter::Shared exchange;
   Operand dz[kSharedSlots];
   IoStage<>::Shared io;
-};
-
-// A consumer's cells. Past a row's end they keep their state, and their dz is not stored.
-class Cells {
- public:
-  INLINE Cells(const CtaGroup& group, const ConsumerMap& map, const Walk& walk)
-      : d_(group.d),
-        walk_(walk),
-        state_{walk, group.unit(map)},
-        mask_(state_.mask(d_, group.launch.layer.keep_scale)),
-        dh_(state_.read_from(d_.dh_n)),
-        dc_(state_.read_from(d_.dc_n)) {}
-
-  INLINE Results update(int step, const Inputs& inputs) {
-    Results results;
-    reverse_cells(inputs, walk_.runs(step), dh_, dc_, results.dz);
-    reset_ = inputs.reset;
-    return results;
-  }
-
-  INLINE void carry(int step, const Values& gemm_out) {
-    UNROLL for (int v = 0; v < kWidth; ++v) {
-      if (runs(step)) dh_[v] = reset_ ? 0 : gemm_out[v] * mask_[v];
-    }
-  }
-
-  INLINE void finish() const {
-    state_.write_to(d_.dh0, has_cell_state(kKind) ? dh_ : dh_ + dc_);
-    state_.write_to(d_.dc0, has_cell_state(kKind) ? dc_ : Values{});
-  }
-
- private:
-  INLINE bool runs(int step) const { return !kRagged || walk_.runs(step); }
-
-  const Direction& d_;
-  const Walk& walk_;
-  const StateSlice<kWidth> state_;
-  const Values mask_;
-  Values dh_, dc_;
-  bool reset_ = false;
 };
 
 INLINE void consume(const CtaGroup& group, Shared& shared) {
@@ -100,7 +66,7 @@ INLINE void consume(const CtaGroup& group, Shared& shared) {
   io.finish();
 }
 
-SHARING_KERNEL(KERNEL_NAME, kThreads, BLOCKS_AT_ONCE, Launch, launch) {
+SHARING_KERNEL(KERNEL_NAME, kThreads, BLOCKS_AT_ONCE, Arguments, launch) {
   Shared& shared = block_memory<Shared>();
   const CtaGroup group(launch, true);
   specialize_warps([&] { consume(group, shared); }, [&] { IoStage<>::produce(group, shared.io); });

@@ -22,6 +22,15 @@ constexpr int kProducerWarps = 4, kProducers = kWarp * kProducerWarps;
 constexpr int kThreads = kConsumers + kHasProducers * kProducers;
 constexpr int kPrefetchSteps = 5;
 
+constexpr bool kBoundedH = BOUNDED_H;  // whether |h| <= 1 after any step
+// The blocks of W_hh in a cell that was generated from a step program. Zero for a built-in cell.
+constexpr int kGeneratedBlocks = GENERATED_BLOCKS;
+
+// The block of W_hh that feeds a gate. Negative for none.
+INLINE constexpr int block_of_gate(int gate) {
+  return !kGeneratedBlocks ? recurrent_block(kKind, gate) : gate < kGeneratedBlocks ? gate : -1;
+}
+
 static_assert(kUnits % 8 == 0 && (kRows % 8 == 0 || 8 % kRows == 0));
 static_assert((kExchange == Exchange::kBlock) == (kBlocks == 1));
 

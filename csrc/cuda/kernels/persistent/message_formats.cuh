@@ -30,7 +30,7 @@ struct OperandFormat {
 
   // An unbounded 16-bit h can carry a large h0 along unrounded, where a last bit is a large error.
   // If all four values are 2 or more, a second message names the step and the bit that was flipped.
-  static constexpr bool kCorrects = kSixteenBit && !h_is_bounded(kKind);
+  static constexpr bool kCorrects = kSixteenBit && !kBoundedH;
 
   static INLINE bool has_correction(u64 bits) {
     constexpr u32 kAtLeastTwo = 0x40004000;

@@ -7,6 +7,8 @@
 namespace lstm::cuda {
 
 constexpr int kParts = kScaled && kExact ? 2 : 1;
+// A generated cell's h may be of any size, so it has a scale for each chunk of a row at each step.
+constexpr bool kScalesEachStep = kScaled && kGeneratedBlocks && !kBoundedH;
 constexpr float kLowPartScale = 2048;
 constexpr int kChunkK = 32;         // two MMA instructions
 constexpr int kWordK = 8 / kParts;  // the values in 16 bytes

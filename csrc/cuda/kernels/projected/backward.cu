@@ -1,5 +1,6 @@
 // A span of a projected layer's backward recurrence in one launch, with W_hh and W_hr both kept on
 // the chip. A block has the same parts of them as in forward, transposed.
+#include "cuda/kernels/persistent/backward_io.cuh"
 #include "cuda/kernels/persistent/gate_gradients.cuh"
 #include "cuda/kernels/projected/all_reduce.cuh"
 #include "cuda/kernels/recurrence/cells.cuh"

@@ -106,18 +106,18 @@ INLINE const Array& required(const Array& matrix) {
 // before step 0. The thread has Parts runs of Width columns. Without Spacing, a token has Parts
 // blocks of Size columns, with one run in each. With it, a token has Size columns and the runs are
 // Spacing apart. `column` is a multiple of Width.
-template <int Width, int Parts = 1, int Size = kHidden, int Spacing = 0>
+template <int Width, int Parts = 1, int Size = kHidden, int Spacing = 0, class T = Scalar>
 class Columns {
  public:
   using Values = Pack<float, Width>;
-  using Loaded = Fetched<Scalar, Width, Size>[Parts];
+  using Loaded = Fetched<T, Width, Size>[Parts];
 
   INLINE Columns(const Array& matrix, const Strides& strides, const Walk& walk, int column)
       : present_(matrix),
         column_(column),
-        pitch_((kPacked ? strides.row : walk.pace * strides.step) * i64(sizeof(Scalar))) {
+        pitch_((kPacked ? strides.row : walk.pace * strides.step) * i64(sizeof(T))) {
     const i64 start = walk.sequence.element(strides, walk.first, walk.track.row);
-    at_ = reinterpret_cast<char*>(elements(matrix) + (start + column)) - (kPacked ? 0 : pitch_);
+    at_ = reinterpret_cast<char*>(elements<T>(matrix) + (start + column)) - (kPacked ? 0 : pitch_);
   }
   INLINE Columns(const Array& matrix, i64 stride, const Walk& walk, int column)
       : Columns(matrix, Strides{walk.sequence.batch * stride, stride}, walk, column) {}
@@ -152,8 +152,8 @@ class Columns {
   }
 
  private:
-  INLINE Scalar* start(int part, int lead = 0) const {
-    return reinterpret_cast<Scalar*>(at_ + lead * pitch_) + part * (Spacing ? Spacing : Size);
+  INLINE T* start(int part, int lead = 0) const {
+    return reinterpret_cast<T*>(at_ + lead * pitch_) + part * (Spacing ? Spacing : Size);
   }
   INLINE bool has(int part) const { return present_ && column(part) < Size; }
   // The column within its block, which bounds checks need only if Width does not divide Size.

@@ -8,7 +8,7 @@ from lstm_ext.backends.cuda.families import persistent_cost
 from lstm_ext.backends.cuda.families.persistent_sizes import PRODUCER_WARPS, Arrangement
 from lstm_ext.backends.cuda.geometry import Geometry
 from lstm_ext.backends.cuda.kernel import Kernel
-from lstm_ext.backends.cuda.plan import Cost, Gpu, Plan, Problem, ceil_div
+from lstm_ext.backends.cuda.plan import Cost, Gpu, Problem, ceil_div
 
 _REGISTERS, _MOST_THREAD_REGISTERS = 65536, 255
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
@@ -73,11 +73,11 @@ def obstacle(problem: Problem, gpu: Gpu) -> str | None:
     return None
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[PersistentPlan]:
     if obstacle(problem, gpu):
         return
     for outline in _outlines(problem):
-        if not outline.groups_at_once(gpu):
+        if not outline.groups_at_once(gpu) or not _can_send_scales(outline):
             continue
         splits_k = outline.family == "block" or not problem.backward
         splits = (1, 2, 4, 8)[: outline.warps.bit_length()] if splits_k else (1,)
@@ -86,10 +86,16 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
             yield min(fitting, key=lambda plan: persistent_cost.Model(plan, gpu).step)
 
 
+def _can_send_scales(plan: PersistentPlan) -> bool:
+    """A chunk of K has one scale, and so one sender. In a cluster each thread sends one word."""
+    is_full = plan.family == "cluster" and plan.width * plan.parts == 8
+    return not plan.scales_each_step or (plan.units % 32 == 0 and not is_full)
+
+
 def _unit_counts(problem: Problem) -> list[int]:
-    """For each CTA group size, the fewest units that cover the layer, in steps of 8 and of 16."""
-    counts = set()
-    for units, multiple in product(range(8, _MOST_UNITS + 1, 8), (8, 16)):
+    """For each CTA group size, the fewest units that cover the layer, in steps of a few sizes."""
+    counts, multiples = set(), (8, 16, 32) if problem.generated else (8, 16)
+    for units, multiple in product(range(8, _MOST_UNITS + 1, 8), multiples):
         blocks = ceil_div(problem.hidden, units)
         counts.add(ceil_div(problem.hidden, blocks * multiple) * multiple)
     return sorted(counts)
@@ -103,7 +109,7 @@ def narrowest_width(cells: int, warps: int) -> int:
 def _outlines(problem: Problem) -> Iterator[PersistentPlan]:
     """Each way to divide the cells among blocks and threads."""
     # An infinite x must saturate its gates, which its two-part GEMM would not.
-    may_fuse = not (problem.backward or problem.projected or problem.exact)
+    may_fuse = not (problem.backward or problem.projected or problem.exact or problem.generated)
     may_fuse &= problem.input <= _WIDEST_FUSED_INPUT
     for units, rows, warps in product(_unit_counts(problem), _ROWS, (4, 8)):
         if not (width := narrowest_width(rows * units, warps)):

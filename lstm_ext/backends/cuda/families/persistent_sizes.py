@@ -73,6 +73,13 @@ class Arrangement(Plan):
     def scaled(self) -> bool:
         return self.problem.element_bytes == 4
 
+    @property
+    def scales_each_step(self) -> bool:
+        """Whether h is sent with a scale for each 32 units of a row."""
+        problem = self.problem
+        is_unbounded = bool(problem.generated) and not problem.h_is_bounded
+        return self.scaled and is_unbounded and not problem.backward
+
     @cached_property
     def recurrent(self) -> Split:
         gates, padded = 4 * self.units, self.blocks * self.units
@@ -92,12 +99,14 @@ class Arrangement(Plan):
     def message_bytes(self) -> int:
         """What a block receives in one step."""
         partial_sums = self.problem.backward and self.family != "grid"
-        return self.blocks * self.units * self.rows * (4 if partial_sums else 2 * self.parts)
+        scales = self.scales_each_step * self.units // 32 * ceil_div(self.rows, 4) * _WORD
+        values = self.units * self.rows * (4 if partial_sums else 2 * self.parts)
+        return self.blocks * (values + scales)
 
     @property
     def exchange_bytes(self) -> int:
         """Forward, all blocks read one message and any corrections; backward, each has its own."""
-        corrects = not (self.problem.cell.h_is_bounded or self.scaled)
+        corrects = not (self.problem.h_is_bounded or self.scaled)
         messages = self.blocks if self.problem.backward else 1 + corrects
         return 2 * messages * self.message_bytes * (self.family == "grid")
 
@@ -115,16 +124,20 @@ class Arrangement(Plan):
         chunk, row_floats = rows * 64 * self.parts, ceil_div(rows, 4) * _WORD
         cell_quads = rows * (self.units + (2 if rows < 8 else 1)) * _WORD
         weights, mailbox = self._overflow_bytes(recurrent, self.held), _WORD
-        staging = 2 * (3 * cell_quads + row_floats)
+        cell = self.problem.generated
+        quads = sum(max(1, ceil_div(n, 4)) for n in (cell.staged, cell.stored)) if cell else 3
+        staging = 2 * (quads * cell_quads + row_floats)
         if self.problem.backward:
             inboxes = slots * self.terms * rows * self.units * 4
             dz = recurrent.chunks * chunk + recurrent.chunks // self.scale_chunks * row_floats
             io = staging if self.producer_width else _WORD
             return weights + inboxes + mailbox + slots * dz + io
         outbox = self.message_bytes // self.blocks if self.blocks > 1 else _WORD
-        exchange = slots * recurrent.chunks * chunk + outbox + mailbox
+        tile = recurrent.chunks * (chunk + row_floats * self.scales_each_step)
+        exchange = slots * tile + outbox + mailbox
         fused = self._overflow_bytes(inputs, self.input_held) + inputs.chunks * chunk + row_floats
         io = staging * bool(self.producer_width) + (fused if self.fuses_input else _WORD)
+        io -= _WORD * bool(cell and self.producer_width)  # which has no room for a fused input
         return weights + exchange + self.split_k * cell_quads + io + row_floats
 
     def _overflow_bytes(self, split: Split, held: int) -> int:
@@ -144,9 +157,13 @@ class Arrangement(Plan):
         if problem.backward:
             total += 4 * self.recurrent.pairs * (self.family != "block")
             total += self.scaled * (4 + 3 * self.width) * self.tiles
+        if problem.generated:  # the bounds above cover an LSTM's eight values
+            total += max(0, problem.generated.consumer_values - 8) * self.width
         # The compiler overlaps runs of chunks that have sums of their own.
         if problem.exact:
             total += 16 * self.tiles + 20 * min(4, self.recurrent.patches - 1)
+        elif self.scales_each_step:
+            total += 8 * self.tiles + 16 * min(4, self.recurrent.warp_chunks - 1)
         elif problem.backward and self.scaled:
             total += 16 * min(4, self.recurrent.warp_chunks // self.scale_chunks - 1)
         return total + (0 if self.producer_width else self._io_needs(self.width))
@@ -159,6 +176,8 @@ class Arrangement(Plan):
     def _io_needs(self, width: int) -> int:
         problem = self.problem
         options = problem.packed + problem.resets + problem.dropout + problem.states
+        if cell := problem.generated:
+            return 12 + 5 * (options + cell.streams) + cell.io_values * width
         per_cell = 16 + 9 * problem.peephole if problem.backward else 8 + 2 * problem.peephole
         return (32 if problem.backward else 20) + 5 * options + per_cell * width
 
