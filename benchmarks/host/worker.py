@@ -27,7 +27,9 @@ def install(library: str) -> None:
     """Send CPU tensors to the CUDA backend, on the idle GPU."""
     modules = [module for name, module in sys.modules.items() if name.startswith("lstm_ext.")]
     backend: Any = next(module for module in modules if module.__name__.endswith("cuda.backend"))
-    choosers: list[Any] = [m for m in modules if {"backend_for", "cpu"} <= set(vars(m))]
+    choosers: list[Any] = [
+        m for m in modules if getattr(vars(m).get("backend_for"), "__module__", "") == m.__name__
+    ]
     device = backend.Device(0, library, library, lambda *_: b"")
     backend.open_device, backend._blas_handle = lambda _: device, int
     for chooser in choosers:

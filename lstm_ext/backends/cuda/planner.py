@@ -35,7 +35,7 @@ def describe_choice(problem: Problem, batch: int, gpu: Gpu, timed: Plan | None =
     ranking = ", ".join(f"{leader.family} {time:.2f}" for leader, time in leaders)
     text = (
         f"{plan.family} kernel for sm_{gpu.arch}, {plan.describe()}"
-        f"{', with the input product fused' * plan.geometry(gpu).fuses_input}"
+        f"{', with the input GEMM fused' * plan.geometry(gpu).fuses_input}"
         f"{', in true float32' * problem.exact}{', chosen by timing' * bool(timed)}. "
         f"Modelled microseconds a step: {ranking}."
     )
