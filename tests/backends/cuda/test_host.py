@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 LAYOUTS = {
     "own gemms": {},
     "shared gemms": {"OWN_GEMM_CYCLES": 0},
-    "a shared product for each direction": {"OWN_GEMM_CYCLES": 0, "CALL_BYTES": 1},
+    "a shared GEMM for each direction": {"OWN_GEMM_CYCLES": 0, "CALL_BYTES": 1},
 }
 
 

@@ -155,8 +155,8 @@ OMISSIONS = {
     "wait for a copy": (EXCHANGE, "local_barrier_wait(&full[phase][2 * chunk + half], turn & 1);"),
     "wait for the count": (EXCHANGE, "load_acquire(buffer.counts[part]) - "),
     "sync before the release": (EXCHANGE, "sync_warp();  // so that the count releases"),
-    "wait for a product": (GEMM, "wgmma_wait<1>(), "),
-    "fence before a product": (GEMM, "if (slice % kChunkSlices == 0 || i == 0) wgmma_fence();"),
+    "wait for a wgmma": (GEMM, "wgmma_wait<1>(), "),
+    "fence before a wgmma": (GEMM, "if (slice % kChunkSlices == 0 || i == 0) wgmma_fence();"),
     "wait for the sums": (FORWARD, "local_barrier_wait(done, turn_of(group_, step) & 1);"),
     "sync before partial sums": (BACKWARD, "matrix.sync_warpgroup();"),
 }
