@@ -11,7 +11,7 @@ from torch import nn
 from torch.ao.quantization import quantize_dynamic
 from torch.nn.utils import parametrizations
 
-from lstm_ext import FusedGRUCell, FusedLSTM, enable, explain, freeze, fuse
+from lstm_ext import FusedGRUCell, FusedLSTM, enable, explain, freeze, fuse, scan
 from tests.tools import counting_passes, torchscript
 
 KERNELS, STOCK = "runs the fused kernels.", "runs torch's own operator, since"
@@ -135,6 +135,20 @@ def test_frozen_layers_are_named_for_what_they_are(int8):
     model, x = freeze(nn.Sequential(nn.LSTM(32, 32)), int8=int8), torch.randn(5, 2, 32)
     for text in by_layer(model, x)["0"], explain(model[0], x):
         assert "frozen" in text and ("int8" in text) == int8
+
+
+def test_each_scan_has_a_row_and_its_tracing_has_none():
+    class Scanning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.GRUCell(4, 4)
+
+        def forward(self, x):
+            y, h = scan(lambda x, h: self.inner(x, h).relu(), x, x[0])
+            return scan(lambda x, h: (x + h).tanh(), y, h)
+
+    text = explain(Scanning(), torch.randn(5, 2, 4))
+    assert text.count("scan of <lambda>") == text.count(KERNELS) == 2 and STOCK not in text
 
 
 def test_other_threads_are_not_listed():

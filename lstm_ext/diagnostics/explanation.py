@@ -50,9 +50,12 @@ def explain(module: Callable[..., Any], *inputs: Any, **options: Any) -> Table:
         (model.forward if is_layer else module)(*inputs, **options)
     rows = [Row(usage.cells(), usage.notes()) for usage in recorder.usages.values()]
     heard = {usage.layer.name for usage in recorder.usages.values()}
+    scans = any(usage.layer.sizes.startswith("scan") for usage in recorder.usages.values())
     for name, layer in model.named_modules():
         if name not in heard and _is_recurrent(layer):
             note = "was not called, or called none of the operators that lstm_ext can see."
+            if scans:
+                note = "was not called, unless by a cell under scan."
             rows.append(Row(Layer(name, class_name(layer)).cells(), [note]))
     if not rows:
         return Table([], ["Found none of torch's recurrent layers.", HAND_WRITTEN])

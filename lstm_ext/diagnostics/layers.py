@@ -4,10 +4,12 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from lstm_ext.core import torch_private
 from lstm_ext.core.bounded import remember
 from lstm_ext.core.config import Config
 from lstm_ext.engines.observer import Event
@@ -44,7 +46,7 @@ class Namer:
             return self._find(event, caller)
         # Parametrized and pruned weights are made anew for each call, but seldom all of a layer's.
         weight = next((w for w in event.weights if type(w) is nn.Parameter), None)
-        key = id(caller), id(weight), event.config, type(event.owner)
+        key = id(caller), id(weight), event.config or _sizes(event)
         known = self._known.get(key)
         if not known or known[0]() is not caller:  # another module may have taken over its id
             known = remember(self._known, key, (weakref.ref(caller), self._find(event, caller)))
@@ -73,20 +75,32 @@ class Namer:
         return Layer("", "function", _sizes(event))
 
 
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
 def _running_modules() -> Iterator[nn.Module]:
     """Those whose methods are on this thread's stack, innermost first."""
-    frame: Any = sys._getframe(1)
-    while frame:
+    for frame in _frames():
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and isinstance(module := frame.f_locals.get("self"), nn.Module):
             yield module
-        frame = frame.f_back
+
+
+def is_traced_by_scan() -> bool:
+    """`scan` calls a cell, and so any of torch's cells within it, to learn what it does."""
+    names = (frame.f_globals.get("__name__", "") for frame in _frames())
+    return torch_private.in_dispatch_mode() and any("lstm_ext.scanning." in name for name in names)
 
 
 def _sizes(event: Event) -> str:
     config: Config | None = event.config
     if config is None:
-        return ""
+        code = getattr(event.owner, "__code__", None)
+        return f"scan of {code.co_name}, line {code.co_firstlineno}" if code else "scan"
     stack = f"{config.num_layers} x " * (config.num_layers > 1) + f"{config.hidden_size} units"
     projected = f", projected to {config.proj_size}" * (config.proj_size > 0)
     return stack + projected + ", bidirectional" * config.bidirectional
