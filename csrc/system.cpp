@@ -11,6 +11,8 @@
 #else
 #include <dlfcn.h>
 #include <pthread.h>
+#endif
+#ifdef __linux__
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
