@@ -31,6 +31,8 @@ ZIG_TARGETS = {
 }
 IS_NATIVE_LINUX = sys.platform == "linux" and "_PYTHON_HOST_PLATFORM" not in os.environ
 OWN_COMPILER = os.environ.get("CXX") or (IS_NATIVE_LINUX and shutil.which("c++") and "c++")
+if PLATFORM == "win-amd64":  # MSVC has no vector types, and GCC misaligns them on the stack there
+    OWN_COMPILER = None
 
 # Narrowest first: the linker keeps the first copy of an inline function, which all can run.
 INSTRUCTION_SETS = {"baseline": ""}

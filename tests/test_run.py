@@ -21,7 +21,7 @@ def report():
     print("fused" if "Mkldnn" not in y.grad_fn.name() and "lstm_ext" in sys.modules else "stock")
 
 if __name__ == "__main__":
-    print(sys.argv[1:], getattr(sys, "customized", False), sys.flags.optimize)
+    print(sys.argv[1:], getattr(sys, "customized", False), sys.flags.bytes_warning)
     report()
     if "spawn" in sys.argv:
         child = multiprocessing.get_context("spawn").Process(target=report)
@@ -71,11 +71,12 @@ def python(folder):
 
 
 def test_a_script_and_the_processes_that_it_starts(python):
-    result = python("-uO", "-m", "lstm_ext.run", "program.py", "spawn", "fail", "-h", "a b")
+    result = python("-ub", "-m", "lstm_ext.run", "program.py", "spawn", "fail", "-h", "a b")
     lines = ["['spawn', 'fail', '-h', 'a b'] True 1", "fused", "fused"]
     assert (result.returncode, result.stdout.splitlines()) == (3, lines), result.stderr
 
 
+@pytest.mark.sampled(0)
 def test_a_module_beneath_torchrun(python):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=1", "--rdzv-backend=c10d"
     on_loopback = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
@@ -83,6 +84,7 @@ def test_a_module_beneath_torchrun(python):
     assert result.stdout.splitlines() == ["['--rate=1'] True 0", "fused"], result.stderr
 
 
+@pytest.mark.sampled(0)
 def test_a_program_that_imports_the_package_first(python):
     code = "import lstm_ext, torch; print(lstm_ext.explain(torch.nn.GRU(2, 3), torch.zeros(4, 2)))"
     result = python("-m", "lstm_ext.run", "-c", code)

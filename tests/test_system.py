@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from lstm_ext import _native
+from lstm_ext import FusedLSTM, _native
 from lstm_ext.backends import cpu
 from lstm_ext.backends.cuda import cache
 from lstm_ext.core import system
+from lstm_ext.core.call import Call
+from lstm_ext.engines import routing
 
 
 def let_everyone_write(path):
@@ -57,6 +59,13 @@ def test_the_processor_is_recognised():
     assert system.processor_name()
 
 
+def test_mps_goes_to_torchs_operator_or_else_the_reference():
+    config, mps = FusedLSTM(2, 3).fused_config(), torch.device("mps", 0)
+    call = Call(config, torch.float32, mps, steps=4, batch=1, tokens=4)
+    assert routing.choose(call, []).engine is None
+    assert routing.choose(call._replace(has_resets=True), []) is routing.NO_KERNEL[True]
+
+
 WITHOUT_CUDA = """
 import importlib.util, pkgutil, sys, torch
 
@@ -75,6 +84,7 @@ print(lstm_ext.explain(lstm_ext.FusedLSTM(2, 3), torch.zeros(4, 1, 2)))
 """
 
 
+@pytest.mark.sampled(0)
 def test_the_package_needs_none_of_the_cuda_classes_that_macos_lacks():
     sources = (Path(__file__).parents[1] / "csrc").glob("**/cuda/**/*.cpp")
     text = "".join(source.read_text("utf-8") for source in sources)
