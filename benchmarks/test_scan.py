@@ -14,7 +14,7 @@ import lstm_ext
 from benchmarks import calls, workloads
 from benchmarks.rows import BOTH_SETTINGS, Row
 from benchmarks.workloads import DEVICE, Call, Workload
-from lstm_ext.scanning.arguments import flatten
+from lstm_ext.scanning.arguments import flatten, like
 from tests.scan.cells import CELLS, Sample, loop
 
 REAL_CELLS = "zoneout ligru mgu normalized_gru normalized_lstm peephole_hard_lstm slstm cfc indrnn"
@@ -31,18 +31,35 @@ def with_the_loop(sample: Sample) -> Call:
     return lambda: loop(*sample)[0]
 
 
+class FlatStep(torch.nn.Module):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__()
+        self.cell, self.state = sample.cell, sample.state
+
+    def forward(self, x: Tensor, states: list[Tensor]) -> list[Tensor]:
+        return flatten("", self.cell(x, like(self.state, iter(states))))
+
+
+class ScriptedLoop(torch.nn.Module):
+    def __init__(self, step: torch.nn.Module) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, input: Tensor, states: list[Tensor]) -> Tensor:
+        outputs = []
+        for x in input.unbind():
+            states = self.step(x, states)
+            outputs.append(states[0])
+        return torch.stack(outputs)
+
+
 def with_torchscript(sample: Sample) -> Call:
-    class Whole(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.cell = sample.cell
-
-        def forward(self, x: Tensor, state: Any) -> Tensor:
-            return loop(self.cell, x, state)[0]
-
+    states = flatten("", sample.state)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return partial(torch.jit.trace(Whole(), sample[1:], check_trace=False), *sample[1:])
+        example = sample.input[0], states
+        step = torch.jit.trace(FlatStep(sample), example, check_trace=False, strict=False)
+        return partial(torch.jit.script(ScriptedLoop(step)), sample.input, states)
 
 
 def with_a_compiled_step(sample: Sample) -> Call:

@@ -18,9 +18,9 @@ from lstm_ext.scanning.arguments import FlatCell
 from lstm_ext.scanning.loop import Loop
 from lstm_ext.scanning.program.ir import Program
 from lstm_ext.scanning.program.passes import program_of
-from lstm_ext.scanning.tracing.lowering import Lowered, lower
+from lstm_ext.scanning.tracing.lowering import RESHAPES, lower
 from lstm_ext.scanning.tracing.recorder import Recorder
-from lstm_ext.scanning.tracing.trace import STATE, Trace, Unfusable, name_of
+from lstm_ext.scanning.tracing.trace import STATE, Trace, Unfusable, bound, name_of
 
 _CHANGES = "its first two steps differ in more than the input and the state, as when it counts them"
 
@@ -82,7 +82,7 @@ def fuse(cell: FlatCell, loop: Loop) -> Fusion | str:
         later = _plan_of(second, loop.walk.batch, cell.autocast)
         if later.failure:
             verdict = _reason(later.failure, second)
-        elif plan.failure or not _are_alike(recordings, plan.lowered, later.lowered):
+        elif plan.failure or not _are_alike(recordings, plan, later):
             return _CHANGES
         else:
             verdict = [state.dtype for state in loop.states]
@@ -123,20 +123,27 @@ def _reason(failure: Unfusable, recording: Recorder) -> str:
     return f"{name_of(op)} at {recording.lines[failure.entry]} {failure}"
 
 
-def _are_alike(recordings: Sequence[Recorder], first: Lowered, second: Lowered) -> bool:
+def _are_alike(recordings: Sequence[Recorder], first: Plan, second: Plan) -> bool:
     """Their traces may differ in what changes no value, such as a copy or autocast's casts."""
     numbers = [
         [repr(slot) for slot in r.slots if not isinstance(slot, torch.Generator)]
         for r in recordings
     ]
     invariants = [[t.detach() for t in r.invariants.values()] for r in recordings]
-    if (
-        first.step != second.step
-        or numbers[0] != numbers[1]
-        or len(invariants[0]) != len(invariants[1])
-    ):
+    programs = [(plan.lowered.step, _operations(plan.trace)) for plan in (first, second)]
+    if programs[0] != programs[1] or numbers[0] != numbers[1]:
+        return False
+    if len(invariants[0]) != len(invariants[1]):
         return False
     return all(
         a.shape == b.shape and (a.is_set_to(b) or bool(((a == b) | (a != a)).all()))
         for a, b in zip(*invariants, strict=True)
     )
+
+
+def _operations(trace: Trace) -> list[Any]:
+    """Without their tensors and numbers."""
+    entries = (entry for entry in trace.entries if name_of(entry.op) not in RESHAPES)
+    return [
+        (entry.op, bound(entry, lambda given: getattr(given, "values", None))) for entry in entries
+    ]

@@ -92,7 +92,7 @@ h + torch.randn_like(h) * s.v + torch.rand(4, 1) + torch.empty(12).uniform_(-1, 
 h * torch.bernoulli(torch.full_like(h, 0.6)) + h.new_empty(4, 12).normal_()
 h + torch.randint(3, (12,))
 F.alpha_dropout(h, 0.3, True) + F.dropout1d(h[:, :, None], 0.3)[..., 0] + F.gumbel_softmax(h)
-torch.native_dropout(h, 0.25, True)[0]
+torch.native_dropout(h, 0.25, True)[0] + F.dropout(h.t(), 0.5).t() + torch.rand_like(x.t()).t()
 """
 EXPRESSIONS = (ELEMENTWISE + ALONG_A_ROW + MOVES + GEMMS + ON_THE_INPUT + RANDOM).split("\n")
 

@@ -160,3 +160,12 @@ def test_a_function_that_computes_nothing(forward):
         backward = staticmethod(lambda ctx, gradient: -gradient)
 
     check_against_the_loop(sample_of(lambda s, x, h: Reversed.apply(h) + x), "autograd.Function")
+
+
+def test_steps_that_differ_only_on_the_input():
+    steps = count()
+
+    def step(s, x, h):
+        return h + (x.cumsum(0) if next(steps) % 4 == 0 else x.cumprod(0))
+
+    check_against_the_loop(sample_of(step), "differ")

@@ -178,7 +178,7 @@ class Hoisting:
     def _draw_at_once(self, entry: Entry, steps: int) -> Sequence[Tensor]:
         first = entry.args[0]
         if type(first) is Literal:
-            template = first._replace(shape=(steps, *first.shape))
+            template = first._replace(shape=(steps, *first.shape), strides=None)
             return self._call(entry._replace(args=(template, *entry.args[1:])), self._value)
         draw = torch.vmap(lambda _: self._call(entry, self._value), randomness="different")
         return draw(torch.empty(steps))  # type: ignore[no-any-return]

@@ -32,8 +32,8 @@ from lstm_ext.scanning.tracing.trace import (
     refs_of,
 )
 
-_RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "clone", "alias", "_to_copy"})
-_MOVES = _RESHAPES | {
+RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias", "clone", "alias", "_to_copy"})
+_MOVES = RESHAPES | {
     *("t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "diagonal", "unfold"),
     *("slice", "select", "unbind", "split", "split_with_sizes"),
     *("unsafe_split", "unsafe_split_with_sizes", "index", "index_select", "gather"),
@@ -188,7 +188,7 @@ class _Lowering:
 
     def _move(self, site: Site, ref: Ref, entry: Entry, feeds_gemm: bool) -> Names:
         name, meta = name_of(entry.op), self.trace.meta(ref)
-        if name in _RESHAPES or name == "copy":
+        if name in RESHAPES or name == "copy":
             source = entry.args[name == "copy"]
             if type(source) is not Ref:
                 raise Unfusable("copies a number")

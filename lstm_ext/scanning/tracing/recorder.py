@@ -218,8 +218,10 @@ class Recorder(torch_private.DispatchMode):
 
     def _encode_special(self, operator: Operator, args: Any) -> tuple[Any, ...]:
         if operator.takes_only_shape:
-            shape = Literal(tuple(args[0].shape), args[0].dtype, args[0].device, None)
-            return shape, *self._encode(operator, args[1:])
+            like = args[0]
+            strides = None if like.is_contiguous() else torch.empty_like(like).stride()
+            template = Literal(tuple(like.shape), like.dtype, like.device, None, strides)
+            return template, *self._encode(operator, args[1:])
         if (
             operator.name in ("pow", "pow_")
             and type(args[1]) is not Tensor

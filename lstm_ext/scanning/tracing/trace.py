@@ -38,8 +38,13 @@ class Literal(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     values: tuple[int, ...] | None
+    strides: tuple[int, ...] | None = None  # they decide the order in which a draw fills it
 
     def tensor(self) -> Tensor:
+        if self.strides is not None:
+            return torch.empty_strided(
+                self.shape, self.strides, dtype=self.dtype, device=self.device
+            )
         if self.values is None:
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
         return torch.tensor(self.values, dtype=self.dtype, device=self.device).view(self.shape)
