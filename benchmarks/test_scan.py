@@ -72,10 +72,11 @@ def with_a_compiled_step(sample: Sample) -> Call:
 def with_torchs_scan(sample: Sample) -> Call:
     def step(state: Any, x: Tensor) -> tuple[Any, Tensor]:
         state = sample.cell(x, state)
+        state = like(state, (tensor.clone() for tensor in flatten("", state)))
         return state, flatten("", state)[0].clone()
 
     torch.compiler.reset()
-    return torch.compile(lambda: torch_scan(step, sample.state, sample.input)[1])
+    return torch.compile(lambda: torch_scan(step, sample.state, sample.input)[1], fullgraph=True)
 
 
 def training(runner: Runner, name: str, w: Workload) -> Call:

@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 forward_ad_enabled = torch._C._is_fwd_grad_enabled  # type: ignore[attr-defined]
 without_autocast = torch._C._DisableAutocast
+without_dispatch_modes = torch._C._DisableTorchDispatch
+dispatch_modes = torch._C._len_torch_dispatch_stack
 without_dynamo = torch._disable_dynamo
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -122,3 +123,20 @@ def test_backward_twice_and_an_output_changed_in_place():
     for _ in range(2):
         found = torch.autograd.grad(loss, cell.hh.weight, retain_graph=True)
         torch.testing.assert_close(found, expected)
+
+
+def test_the_same_function_on_other_tensors():
+    """Each of these makes the calls of the one before, at the same places of its recording."""
+    a, b = (torch.randn(3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    steps = [
+        lambda s, x, h: torch.addcmul(F.linear(h, a), s.u, s.v) * s.u + x,
+        lambda s, x, h: torch.addcmul(F.linear(h, b), s.u, s.u) * s.u + x,
+        lambda s, x, h: torch.addcmul(F.linear(h, b.t()), s.u, s.v) * s.v + x,
+        lambda s, x, h: torch.clamp(h, 0.0, s.limit) + x,
+        lambda s, x, h: h[:, : s.width].sum(1, keepdim=True) + x,
+    ]
+    for step in steps:
+        for number in 1, 2:
+            members = {"limit": torch.tensor(number / 4), "width": torch.tensor(number)}
+            cell = Cell(step, u=(3,), v=(3,), **members)
+            assert_equals_the_loop(Sample(cell, torch.randn(3, 2, 3), torch.randn(2, 3)))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lstm_ext.core.torch_private import hidden_from_dynamo
+from lstm_ext.scanning.tracing import shortcuts
 
 if TYPE_CHECKING:
     from lstm_ext.scanning.tracing.recorder import Recorder
@@ -22,24 +23,29 @@ _OF_ANY_TENSOR = dict.fromkeys(
 )
 
 
-def _matmul(function: Any, *args: Any) -> Any:
+def _matmul(a: Tensor, b: Any) -> Any:
     """torch would copy a stack of weights for each batch row, and hide that they are equal."""
-    a, b = args
-    are_stacks = isinstance(b, Tensor) and min(a.dim(), b.dim()) > 2
+    are_stacks = isinstance(b, Tensor) and a.dim() > 2 and b.dim() > 2
     if are_stacks and a.shape[:-2] != b.shape[:-2] and a.shape[-1] == b.shape[-2]:
-        return torch.einsum("...ij,...jk->...ik", a, b).contiguous()
-    return function(a, b)
+        return lambda a, b: torch.einsum("...ij,...jk->...ik", a, b).contiguous()
+    return None
 
 
-def _one_hot(function: Any, indices: Tensor, classes: int) -> Tensor:
+def _one_hot(indices: Tensor, classes: int) -> Any:
     """On the CPU torch's reads the indices to check them. `scatter` checks them too."""
     if classes <= 0 or indices.dtype != torch.int64:
-        return function(indices, classes)  # type: ignore[no-any-return]
-    return indices.new_zeros(*indices.shape, classes).scatter(-1, indices[..., None], 1)
+        return None
+    return lambda x, _: x.new_zeros(*x.shape, classes).scatter(-1, x[..., None], 1)
 
 
+# Each gives a function to call in place of torch's, or None.
 _REWRITES: dict[Any, Any] = dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul)
 _REWRITES[F.one_hot] = _one_hot
+_QUERIES = {
+    Tensor.dim,
+    Tensor.size,
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device")),
+}
 _WATCHED = {*_OF_A_STEP, *_OF_ANY_TENSOR, *_REWRITES}
 
 
@@ -55,10 +61,13 @@ class FunctionWatcher(TorchFunctionMode):
         if function in _WATCHED:
             if function in _REWRITES:
                 positional = (*args, kwargs["num_classes"]) if "num_classes" in kwargs else args
-                if len(positional) == len(args) + len(kwargs) == 2:
-                    return _REWRITES[function](function, *positional)
+                fits = len(positional) == len(args) + len(kwargs) == 2
+                if fits and (rewritten := _REWRITES[function](*positional)):
+                    return rewritten(*positional)
             elif function in _OF_ANY_TENSOR:
                 self.recorder.refuse(function.__name__, _OF_ANY_TENSOR[function])
             elif self.recorder.depends(args[0]):
                 self.recorder.refuse(function.__name__, _OF_A_STEP[function])
+        if function not in _QUERIES and self.recorder.may_take_shortcut(args):
+            return shortcuts.call(self.recorder, function, args, kwargs)
         return function(*args, **kwargs)

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lstm_ext.core.torch_private import hidden_from_dynamo
+from lstm_ext.core.torch_private import any_autocast_enabled, hidden_from_dynamo
 from lstm_ext.scanning import torch_private
 from lstm_ext.scanning.tracing.elementwise import SPECIAL_EXPONENTS
 from lstm_ext.scanning.tracing.functions import FunctionWatcher
 from lstm_ext.scanning.tracing.operators import Operator, describe
+from lstm_ext.scanning.tracing.shortcuts import Lesson
 from lstm_ext.scanning.tracing.trace import (
     INPUT,
     INVARIANT,
@@ -49,6 +50,7 @@ class Recorder(torch_private.DispatchMode):
         self.slots: list[Any] = []
         self.lines: dict[int, str] | None = {} if notes_lines else None
         self.refusal: str | None = None
+        self.lesson: Lesson | None = None
 
         self._differentiates = torch.is_grad_enabled()
         self._alive: list[Tensor] = []  # those that depend on the step, so that their ids stay
@@ -73,7 +75,7 @@ class Recorder(torch_private.DispatchMode):
         before = torch_private.references(self._alive)
         with FunctionWatcher(self), self:
             results = cell(inputs, states)
-        self.results = tuple(map(self._read, results))
+        self.results = tuple(map(self.read, results))
         self._made = []
         if self._escaped(before, results):
             gc.collect(1)
@@ -89,6 +91,13 @@ class Recorder(torch_private.DispatchMode):
 
     def _any_depends(self, arguments: Sequence[Any]) -> bool:
         return any(self._any_depends(a) if type(a) is list else self.depends(a) for a in arguments)
+
+    def may_take_shortcut(self, args: Sequence[Any]) -> bool:
+        tensors = args[0] if args and type(args[0]) in (list, tuple) else args
+        if self.refusal or self._refs.keys().isdisjoint(map(id, tensors)):
+            return False
+        is_alone = torch_private.dispatch_modes() == 1 and not any_autocast_enabled()
+        return is_alone and torch.is_grad_enabled() is self._differentiates
 
     def refuse(self, name: str, why: str) -> None:
         self.refusal = self.refusal or f"{name} at {_line()} {why}"
@@ -106,8 +115,8 @@ class Recorder(torch_private.DispatchMode):
         if in_no_grad and not torch_private.forward_ad_enabled() and self._any_depends(args):
             self.refuse(operator.name, "is part of a custom autograd.Function")
         if operator.name == "detach" and self.depends(args[0]):  # also whenever autograd saves
-            (entry, output, _), result = self._read(args[0]), operator.call(*args)
-            self._bind(result, _new(Ref, (entry, output, not self.entries[entry][-1])))
+            (entry, output, _), result = self.read(args[0]), operator.call(*args)
+            self.bind(result, _new(Ref, (entry, output, not self.entries[entry][-1])))
             return result
 
         read = (*args[operator.takes_only_shape :], *kwargs.values())
@@ -121,8 +130,12 @@ class Recorder(torch_private.DispatchMode):
             self.refuse(operator.name, why)
             return operator.call(*args, **kwargs)
         if depends or operator.is_random:
+            if self.lesson:
+                self.lesson.hear_entered(operator, args)
             return self._run(operator, args, kwargs, not depends, in_no_grad)
         result = operator.call(*args, **kwargs)
+        if self.lesson:
+            self.lesson.hear_invariant(operator, args, result)
         if not operator.aliases:
             self._made += result if isinstance(result, (list, tuple)) else (result,)
         # Two steps' invariants are compared, and would differ in what was never written.
@@ -162,7 +175,7 @@ class Recorder(torch_private.DispatchMode):
         elif shares_storage(tensor, self._arguments):
             return "changes the input or the state in place"
         else:
-            ref = self._read(tensor)
+            ref = self.read(tensor)
             has_no_gradient = ref.entry in self._without_history and not torch.is_grad_enabled()
             is_hidden = self._differentiates and ref.detached and not has_no_gradient
         return "writes in place where its gradient cannot be followed" if is_hidden else ""
@@ -207,7 +220,7 @@ class Recorder(torch_private.DispatchMode):
         encoded = []
         for given in arguments:
             if isinstance(given, Tensor):
-                given = (not self._writes and self._refs.get(id(given))) or self._read(given)
+                given = (not self._writes and self._refs.get(id(given))) or self.read(given)
             elif type(given) in operator.number_types:
                 self.slots.append(given)
                 given = _new(Slot, (len(self.slots) - 1,))
@@ -229,7 +242,7 @@ class Recorder(torch_private.DispatchMode):
         ):
             return *self._encode(operator, args[:1]), args[1]
         if operator.takes_indices and self.depends(args[0]):
-            return self._read(args[0]), *(self._indices(given) for given in args[1:])
+            return self.read(args[0]), *(self._indices(given) for given in args[1:])
         return self._encode(operator, args)
 
     def _indices(self, given: Any) -> Any:
@@ -237,7 +250,7 @@ class Recorder(torch_private.DispatchMode):
         if not isinstance(given, Tensor):
             return tuple(map(self._indices, given)) if type(given) is list else given
         if self.depends(given) or not given.is_cpu or given.numel() > _MOST_INDICES:
-            return self._read(given)
+            return self.read(given)
         return Literal(
             tuple(given.shape), given.dtype, given.device, tuple(given.flatten().tolist())
         )
@@ -254,7 +267,7 @@ class Recorder(torch_private.DispatchMode):
         index, metas = len(self.entries), []
         for output, tensor in enumerate(outputs):
             if type(tensor) is Tensor:
-                self._bind(tensor, _new(Ref, (index, output, detached)))
+                self.bind(tensor, _new(Ref, (index, output, detached)))
                 tensor = tensor.shape, tensor.dtype
             elif tensor is not None:
                 self.refuse(str(op), "gives something other than ordinary tensors")
@@ -264,7 +277,7 @@ class Recorder(torch_private.DispatchMode):
             self.lines[index] = _line()
         return index
 
-    def _bind(self, tensor: Tensor, ref: Ref) -> None:
+    def bind(self, tensor: Tensor, ref: Ref) -> None:
         key = id(tensor)
         if key not in self._refs:
             self._alive.append(tensor)
@@ -272,7 +285,7 @@ class Recorder(torch_private.DispatchMode):
         if self._writes and has_storage(tensor):
             self._writes.mark_seen(tensor)
 
-    def _read(self, tensor: Tensor) -> Ref:
+    def read(self, tensor: Tensor) -> Ref:
         ref, writes = self._refs.get(id(tensor)), self._writes
         if not (writes and self.depends(tensor) and has_storage(tensor)):
             return ref or self._invariant(tensor)
@@ -290,9 +303,18 @@ class Recorder(torch_private.DispatchMode):
             self.refuse("an operation", "takes a sparse tensor or a tensor subclass")
         index = len(self.entries)
         self.entries.append((INVARIANT, (), (), ((tensor.shape, tensor.dtype),), False))
-        self.invariants[index] = tensor
-        ref = self._invariant_refs[id(tensor)] = _new(Ref, (index, 0, False))
+        return self.bind_invariant(tensor, index)
+
+    def bind_invariant(self, tensor: Tensor, entry: int) -> Ref:
+        self.invariants[entry] = tensor
+        ref = self._invariant_refs[id(tensor)] = _new(Ref, (entry, 0, False))
         return ref
+
+    def known(self, tensor: Tensor) -> Ref | None:
+        """Like `read`, but it enters no invariant."""
+        if self._writes and self.depends(tensor):
+            return self.read(tensor)
+        return self._refs.get(id(tensor)) or self._invariant_refs.get(id(tensor))
 
     def _escaped(self, before: list[int], results: Sequence[Tensor]) -> bool:
         """Whether anything but the recorder and the results still holds a tensor of the step."""

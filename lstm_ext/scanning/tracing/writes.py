@@ -1,5 +1,7 @@
 """Follows in-place operations through a recording, to every tensor that shares their storage."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -57,6 +59,6 @@ def has_storage(tensor: object) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided  # type: ignore[attr-defined]
 
 
-def shares_storage(tensor: Tensor, others: list[object]) -> bool:
+def shares_storage(tensor: Tensor, others: Iterable[object]) -> bool:
     storage = storage_of(tensor)
     return any(has_storage(other) and storage_of(other) == storage for other in others)  # type: ignore[arg-type]
