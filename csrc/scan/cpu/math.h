@@ -65,13 +65,13 @@ struct ScanMath<float> : LaneMath<float> {
     const Value whole = floats(power + (is_subnormal & -149));
     const Value finite = whole * kLn2High + (whole * kLn2Low + s * series);
     const Value special = x == 0 ? Value{} - INFINITY : x < 0 ? Value{} + NAN : x;
-    return (x > 0) & (x < INFINITY) ? finite : special;
+    return ((x > 0) & (x < INFINITY)) ? finite : special;
   }
 
   // The quotient makes up for the rounding of 1 + x.
   static INLINE Value log1p(Value x) {
     const Value sum = x + 1;
-    return (sum == 1) | (x == INFINITY) ? x : log(sum) * (x / (sum - 1));
+    return ((sum == 1) | (x == INFINITY)) ? x : log(sum) * (x / (sum - 1));
   }
 
   // Taylor's series below 1, and above it formula 7.1.26 of Abramowitz and Stegun.
@@ -126,7 +126,7 @@ struct ScanMath<float> : LaneMath<float> {
   };
 
   static INLINE bool is_moderate(Value x) {
-    return Simd<float>::sum((x < 1000.f) & (x > -1000.f) ? Value{} : Value{} + 1) == 0;
+    return Simd<float>::sum(((x < 1000.f) & (x > -1000.f)) ? Value{} : Value{} + 1) == 0;
   }
 
   // sin(x + quarters * pi / 2)
