@@ -165,8 +165,8 @@ def test_a_pass_allocates_its_scratch_once(use, monkeypatch):
     lstm, allocate, sizes = FusedLSTM(7, 21, 3, bidirectional=True), torch.Tensor.new_empty, []
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *a: sizes.append(a) or allocate(*a))
     with torch.no_grad():
-        results = tensors_in(lstm(torch.randn(6, 23, 7)))
-    assert len(sizes) == len(results) + 1
+        lstm(torch.randn(6, 23, 7))
+    assert len(sizes) == 1  # results on the CPU come from another function
 
 
 @pytest.mark.sampled(0)
