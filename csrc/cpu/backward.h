@@ -210,7 +210,9 @@ class BackwardWorker {
 
   // Takes dh through the recurrent weights, then dropout and resets, to the step before.
   void carry_dh(i64 t, i64 first, i64 rows) {
-    gemm_.multiply(dz_.from(first), rows, weights_.recurrent, dh_, t % 2);
+    if (d_.dh0 || t != partition.block[0].first()) {
+      gemm_.multiply(dz_.from(first), rows, weights_.recurrent, dh_, t % 2);
+    }
     if (!d_.keep && !layer_.sequence.resets) return;
     for (i64 slot = 0; slot < rows; ++slot) {
       partition.drop(dh_.scalars(slot), slot);
