@@ -181,7 +181,8 @@ class BackwardWorker {
                                : nullptr,
             input_dz().array(index),
             dz_.array(index),
-            gradients.cell_sums(slice)};
+            gradients.cell_sums(slice),
+            upcoming(partition, index)};
   }
 
   // Takes dh and dc to dz for slots [begin, end) of the step whose first token is `first`.
@@ -199,10 +200,6 @@ class BackwardWorker {
       });
     }
     for (i64 slot = begin, index = first + begin; slot < end; ++slot, ++index) {
-      // A normalised row's gates are all read at once, too briefly for the hardware prefetcher.
-      if (d_.gates && index + 1 < i64(partition.tokens.size())) {
-        prefetch(saved_gates(index + 1).data, layer_.gate_width() * size_of(layer_.dtype));
-      }
       backward_normalized_row(gates, row_at(index, slot, slice), gradients.gain_sums(slice),
                               normalizing_[slice]);
     }

@@ -3,14 +3,41 @@
 #pragma once
 
 #include "cpu/gates.h"
+#include "cpu/partition.h"
 
 namespace lstm::cpu::INSTRUCTION_SET {
+
+// A later token's saved rows. Fetching them a vector of units at a time keeps memory busy while
+// the cells compute; the hardware prefetcher does not see the gates' four streams early enough.
+struct Upcoming {
+  Array gates, cells;
+
+  template <class Values>
+  INLINE void fetch(i64 unit) const {
+    if (!gates) return;
+    prefetch((gates + kGates * unit).data, kGates * sizeof(Values));
+    prefetch((cells + unit).data, sizeof(Values));
+  }
+};
+
+// For token `index` of the chunk. Null if the saved rows are small enough to be in cache already.
+INLINE Upcoming upcoming(const Partition& partition, i64 index) {
+  constexpr i64 kAhead = 2, kCachedGates = 1 << 19;
+  const Layer& layer = partition.layer;
+  if (layer.sequence.tokens * layer.hidden < kCachedGates / kGates ||
+      index + kAhead >= i64(partition.tokens.size()))
+    return {};
+  const i64 token = partition.token(index + kAhead);
+  return {partition.direction.gates + token * layer.gate_stride(),
+          partition.direction.cells + token * layer.hidden};
+}
 
 template <class Real>
 struct ForwardRow {
   const Vector<Real>*input, *recurrent;  // W_ih x and W_hh h, in the order of Form::kGates
   Vector<Real>*c, *h;                    // c is read too
   Array y, c_steps, cells, gates;        // the token's rows of Direction's; they have one dtype
+  Upcoming upcoming;
 };
 
 // Vectors [begin, end) of the units.
@@ -36,6 +63,7 @@ INLINE void forward_row(const GateWeights<Real>& weights, const ForwardRow<Real>
             access.store(row.gates, gate * hidden + unit, count, z[gate]);
           }
         });
+        row.upcoming.template fetch<Values>(unit);
         const auto step = cell.forward(z, c_prev);
         step.c.put(row.c + v);
         step.h.put(row.h + v);
@@ -55,6 +83,7 @@ struct BackwardRow {
   Vector<Real>* h;               // the cell's output is rebuilt here, unless null
   Array input_dz, recurrent_dz;  // dense scratch for the gradients of the two GEMMs' results
   Vector<Real> (*sums)[kSums];   // added to, for each vector of units
+  Upcoming upcoming;
 };
 
 // Only recurrent_dz is written if both GEMMs have the same gradient.
@@ -73,6 +102,7 @@ INLINE void backward_row(const GateWeights<Real>& weights, const BackwardRow<Rea
           c_prev = access.template load_bundle<Values>(row.c_prev, unit, count);
           if (row.dy) dh += access.template load_bundle<Values>(row.dy, unit, count);
         });
+        row.upcoming.template fetch<Values>(unit);
         const auto jacobian = cell.linearize(z, c_prev);
         Values dc = Values::at(row.dc + v);
         cell.backward(jacobian, dh, dc, dz, sums);

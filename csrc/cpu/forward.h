@@ -129,7 +129,8 @@ class ForwardWorker {
             layer_.projected() ? Array{nullptr, layer_.dtype} : d_.y + output_at,
             d_.c_steps + output_at,
             d_.cells + token * hidden,
-            d_.gates + token * layer_.gate_stride()};
+            d_.gates + token * layer_.gate_stride(),
+            upcoming(partition, first + slot)};
   }
 
   void update(i64 t, i64 first, i64 rows) {

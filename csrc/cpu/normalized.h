@@ -195,6 +195,8 @@ template <class Real>
 void backward_normalized_row(const GateWeights<Real>& weights, const BackwardRow<Real>& row,
                              Gains<Real>* gain_sums, Vector<Real>* scratch) {
   const i64 size = kGates * weights.vectors;
+  const Array later = row.upcoming.gates;
+  if (later) prefetch(later.data, 2 * kGates * weights.hidden * size_of(later.dtype));
   for (int block = 0; block < 2 * kGates; ++block) {
     const Array from = row.gates + block * weights.hidden;
     Vector<Real>* const to = scratch + block / kGates * size + block % kGates;
