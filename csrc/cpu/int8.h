@@ -56,7 +56,9 @@ INLINE Floats add_byte_products(Floats sum, Floats magnitudes, Floats signs,
 #ifdef __AVX512F__
   const Words flipped = (Words)weights ^ (Words)signs;
   const __m512i pairs = _mm512_maddubs_epi16((__m512i)magnitudes, (__m512i)flipped);
-  return (Floats)((Words)sum + (Words)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  sum = (Floats)((Words)sum + (Words)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  asm volatile("" : "+v"(sum));  // or compilers start all of a tile's products at once, and spill
+  return sum;
 #else
   // The tile leaves one register free. Compilers would overlap these, or keep the weights, and
   // spill.

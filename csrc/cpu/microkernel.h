@@ -72,8 +72,13 @@ void multiply_tiles(const TileRun<Real>& given) {
   using V = Vector<Real>;
   constexpr bool kInteger = Kind >= Instruction::kBytes, kShort = 2 * Height <= kTileRows;
   // The longer side of the tile is the outer loop, so that only the shorter stays in registers.
-  constexpr bool kByRows = Height >= Vectors || Kind == Instruction::kBytes;
+  constexpr bool kByRows = Height >= Vectors || Height == 1 || Kind == Instruction::kBytes;
   TileRun<Real> run = given;
+  i64 row_offsets[Height] = {};
+  UNROLL for (int row = 1; row < Height; ++row) {
+    row_offsets[row] = row * run.a_row_stride;
+    asm("" : "+r"(row_offsets[row]));  // or clang adds the stride again for each row of each k
+  }
   for (; run.count > 0;
        --run.count, run.a += run.a_step, run.b += run.b_step, run.c += run.c_step) {
     const Real* a = run.a;
@@ -95,12 +100,20 @@ void multiply_tiles(const TileRun<Real>& given) {
           // A short tile of such wide vectors outruns the hardware prefetcher.
           UNROLL for (int v = 0; v < Vectors; ++v) __builtin_prefetch(b_at(v) + 16);
         }
-        UNROLL for (int i = 0; i < Height * Vectors; ++i) {
-          const int row = kByRows ? i / Vectors : i % Height;
-          const int v = kByRows ? i % Vectors : i / Height;
-          const Real* const from = a + row * run.a_row_stride;
+        const auto add = [&](int row, int v, const V* weights) LAMBDA_INLINE {
+          const Real* const from = a + row_offsets[row];
           sums[row][v] = multiply_add<Kind>(sums[row][v], broadcast(from[0]),
-                                            broadcast(from[elements_per_k(Kind) - 1]), b_at(v));
+                                            broadcast(from[elements_per_k(Kind) - 1]), weights);
+        };
+        if constexpr (kByRows) {
+          UNROLL for (int row = 0; row < Height; ++row) {
+            UNROLL for (int v = 0; v < Vectors; ++v) add(row, v, b_at(v));
+          }
+        } else {
+          UNROLL for (int v = 0; v < Vectors; ++v) {
+            const V weights = in_register(load_bytes<V>(b_at(v), sizeof(V)));
+            UNROLL for (int row = 0; row < Height; ++row) add(row, v, &weights);
+          }
         }
       }
       if constexpr (kInteger) {

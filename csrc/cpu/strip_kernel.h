@@ -37,6 +37,7 @@ void multiply_strip(const Real* a, i64 a_stride, i64 k_size, const Strip& strip,
         } else {
           w = load_bytes<V>(weights[i] + k * sizeof(Real), weight_bytes);
         }
+        if (Height > 1) w = in_register(w);
         UNROLL for (int row = 0; row < Height; ++row) {
           sums[row][i] = multiply_add<Kind>(sums[row][i], values[row], V{}, &w);
         }

@@ -33,6 +33,15 @@ constexpr int kLanes = kVectorBytes / sizeof(Real);
 template <class Real>
 using Vector = typename VectorOf<Real, kLanes<Real>>::Type;
 
+// Stops GCC from loading a vector again for each instruction that uses it.
+template <class V>
+INLINE V in_register(V value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Copies the bits, which need not be a number's, to every lane.
 template <class Real, int... Lane>
 INLINE Vector<Real> broadcast(Real x, std::integer_sequence<int, Lane...>) {
