@@ -93,6 +93,8 @@ def disassemble(cubin: bytes) -> Code:
 def _loops(code: Code) -> Iterator[range]:
     """Shortest first. Rare paths lie past the last exit, and jump back."""
     last = max(at for at, i in enumerate(code) if i.op == "EXIT")
+    while not code[last - 1].text.startswith("BRA `") and code[last].text.strip() != "EXIT":
+        last += 1  # a loop may end in a conditional exit
     spans = (range(i.target, at + 1) for at, i in enumerate(code[:last]) if i.target is not None)
     return iter(sorted(filter(None, spans), key=len))
 

@@ -100,7 +100,9 @@ void read(py::handle from, CudaSchedule::Gemm& to) {
 void read(py::handle from, CudaSchedule::WeightGradient& to) {
   read_fields(from, to.weight, to.result_gradient, to.operand);
 }
-void read(py::handle from, CudaSchedule::Sum& to) { read_fields(from, to.vector, to.terms); }
+void read(py::handle from, CudaSchedule::Sum& to) {
+  read_fields(from, to.vector, to.terms, to.is_scalar);
+}
 void read(py::handle from, CudaSchedule::Copy& to) { read_fields(from, to.to, to.from); }
 
 template <class T>

@@ -197,11 +197,17 @@ class ScanPass : cuda::Pass {
     for (int index = 0; index < int(o.weight_gradients.size()); ++index) {
       if (o.weight_gradients[index]) weight_gradient(dir, index);
     }
-    for (const auto& [vector, terms] : schedule_.sums) {
-      const Tokens& slot = slots_[dir][terms.slot];
-      queue.sum({slot.values + terms.start, sequence.batch, terms.width, slot.strides.row},
-                item_or_null(o.vector_gradients, vector));
+    for (const auto& sum : schedule_.sums) {
+      if (const Array to = item_or_null(o.vector_gradients, sum.vector)) add_up(dir, sum, to);
     }
+  }
+
+  void add_up(int dir, const CudaSchedule::Sum& sum, Array to) const {
+    const auto& [slot, start, width] = sum.terms;
+    const Tokens& terms = slots_[dir][slot];
+    const Array columns = sum.is_scalar ? scratch(width, terms.values.dtype) : to;
+    queue.sum({terms.values + start, sequence.batch, width, terms.strides.row}, columns);
+    if (sum.is_scalar) queue.sum(dense(columns, width, 1), to);
   }
 
   void weight_gradient(int dir, int index) const {

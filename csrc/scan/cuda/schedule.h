@@ -34,6 +34,7 @@ struct CudaSchedule {
   struct Sum {
     int vector;
     Columns terms;
+    bool is_scalar;  // then the columns are added up too, and not only the rows
   };
   struct Copy {
     Columns to, from;

@@ -47,6 +47,17 @@ def attentive_gru(steps, batch, inputs, hidden):
     return _sample(step, steps, batch, [inputs, 1], hidden, **weights)
 
 
+def fast_rnn(steps, batch, inputs, hidden):
+    """Learned scalars, whose gradients are sums over every unit."""
+
+    def step(self, x, h):
+        new = torch.tanh(self.ih(x[0]) + self.hh(h) + self.alpha)
+        return self.alpha * new + self.beta.sigmoid() * h
+
+    weights = {"ih": nn.Linear(inputs, hidden), "hh": nn.Linear(hidden, hidden)}
+    return _sample(step, steps, batch, [inputs], hidden, alpha=(1,), beta=(1,), **weights)
+
+
 def shuffling(steps, batch, inputs, hidden):
     """Columns that read one another, a maximum, and a state of one column."""
 
@@ -70,10 +81,11 @@ def every_function(steps, batch, inputs, hidden):
 
 
 CELLS = cells.CELLS | {
-    make.__name__: make for make in (relu, decaying_gru, attentive_gru, shuffling, every_function)
+    make.__name__: make
+    for make in (relu, decaying_gru, attentive_gru, fast_rnn, shuffling, every_function)
 }
 RANDOM = "zoneout", "ligru"  # whose masks depend on the dtype
 PERSISTENT = [
     *("elman", "lstm", "torch_lstm", "torch_gru", "zoneout", "ligru", "peephole_hard_lstm"),
-    *("input_statistics", "relu", "decaying_gru", "attentive_gru"),
+    *("input_statistics", "relu", "decaying_gru", "attentive_gru", "fast_rnn"),
 ]

@@ -87,3 +87,9 @@ def test_a_layer_follows_cudnns_switch_and_a_cell_the_matmul_one(cuda):
         of_layer, of_cell = lstm_ext.explain(layer, x), lstm_ext.explain(cell, x[0])
     assert "generated" in of_layer and "true float32" not in of_layer
     assert "stepwise" in of_cell and "true float32" in of_cell
+
+
+def test_an_empty_batch(cuda):
+    layer = lstm_ext.FusedRNN(7, 19).to(cuda)
+    layer(torch.randn(3, 0, 7, device=cuda))[0].sum().backward()
+    assert not layer.weight_hh_l0.grad.any()

@@ -7,6 +7,7 @@ import torch
 
 import lstm_ext
 from lstm_ext.check.accuracy import precision
+from tests.scan.cells import loop
 from tests.scan.cuda.cells import CELLS, PERSISTENT, RANDOM
 from tests.scan.cuda.checks import assert_accurate, assert_equals_the_loop, forcing, row_options
 
@@ -26,6 +27,7 @@ def shaped(producers, width=1, rows=4):
         ("lstm", "cluster", "tf32", shaped(True)),
         ("decaying_gru", "grid", "float32", shaped(True)),
         ("attentive_gru", "block", "float16", shaped(False)),
+        ("fast_rnn", "block", "float32", shaped(True, 2)),
         slow("torch_gru", "cluster", "float32", shaped(True, 2, 8)),
         slow("torch_gru", "cluster", "tf32", shaped(False, 4, 16)),
         slow("decaying_gru", "grid", "tf32", shaped(False, 2, 8)),
@@ -85,6 +87,17 @@ def test_a_bounded_operand_may_start_at_any_size(cuda):
             with torch.no_grad():
                 sample.cell.hh.weight /= max(size, 1)
             assert_accurate(sample._replace(state=sample.state * size), cuda, "float32")
+
+
+@pytest.mark.sampled(0)
+def test_gradients_that_are_absent_expanded_or_not_wanted(cuda):
+    cell, x, state = CELLS["lstm"](4, 3, 3, 8).to(cuda, torch.float32)
+    cell.hh.requires_grad_(False)
+    leaves = [x, *cell.ih.parameters()]
+    for loss in lambda y, last: y.sum(), lambda y, last: last[1].square().sum():
+        with forcing("block"):
+            found = torch.autograd.grad(loss(*lstm_ext.scan(cell, x, state)), leaves)
+        torch.testing.assert_close(found, torch.autograd.grad(loss(*loop(cell, x, state)), leaves))
 
 
 @pytest.mark.sampled(0)

@@ -109,11 +109,12 @@ def _serve_scan(
 
         def trial(candidate: Candidate) -> tuple[Hashable, Callable[[Any], list[str]]]:
             rows = candidate.plan.geometry(device.gpu(task.problem.dtype)).group_rows
-            sample = Trial(program, backward, walk, scalars, rows)
-            variant = program.step.sizes, walk.reverse
-            return variant, lambda _: sample.faults(
-                executor(candidate).run, place, task.problem.exact
-            )
+
+            def faults(_: object) -> list[str]:
+                sample = Trial(program, backward, walk, scalars, rows)
+                return sample.faults(executor(candidate).run, place, task.problem.exact)
+
+            return (program.step.sizes, walk.reverse), faults
 
         chosen = _admitted(device, task, walk.batch, trial)
         return Choice(executor(chosen), [chosen.plan])

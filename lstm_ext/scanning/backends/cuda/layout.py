@@ -51,6 +51,14 @@ class Gemm(NamedTuple):
     transposed: bool
 
 
+class Sum(NamedTuple):
+    """A vector's gradient, from a share for each batch row."""
+
+    vector: int
+    terms: Columns
+    is_scalar: bool  # then the columns are added up too
+
+
 class Piece(NamedTuple):
     """`width` columns of a slot from `start` on, which take a node's from `offset` on."""
 
@@ -83,7 +91,7 @@ class Layout:
         self.before: list[Gemm] = []
         self.after: list[Gemm] = []
         self.stages: list[list[Gemm]] = []
-        self.sums: list[tuple[int, Columns]] = []
+        self.sums: list[Sum] = []
         self.stores: list[Store] = []  # what the kernel writes for each token
         self.addends: list[Store] = []  # what it adds up over each row's tokens
         self.results: dict[int, int] = {}  # the slots in which it finds the GEMMs' results
@@ -165,14 +173,32 @@ class Layout:
         vectors = _by_tensor(self.loop.sums)
         if not vectors:
             return
-        # Two biases of one sum have the same gradient.
-        terms = {v: tuple((s.start, s.node) for s in stores) for v, stores in vectors.items()}
-        widths = {terms[vector]: self._width(stores) for vector, stores in vectors.items()}
-        slot = self.scratch(Kind.BATCH, sum(widths.values()), wide=True)
-        starts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
-        for pieces, first in starts.items():
-            self.addends += [Store(slot, first + start, node) for start, node in pieces]
-        self.sums = [(v, Columns(slot, starts[t], widths[t])) for v, t in terms.items()]
+        # Two biases of one sum have the same terms, and share their columns.
+        terms = {vector: self._terms_of(stores) for vector, stores in vectors.items()}
+        widths = {nodes: sum(self.nodes[n].width for n in nodes) for nodes in terms.values()}
+        slot, start = self.scratch(Kind.BATCH, sum(widths.values()), wide=True), 0
+        columns = {}
+        for nodes, width in widths.items():
+            columns[nodes] = Columns(slot, start, width)
+            for node in nodes:
+                self.addends.append(Store(slot, start, node))
+                start += self.nodes[node].width
+        self.sums = [
+            Sum(v, columns[nodes], self.sizes.vectors[v] == 1) for v, nodes in terms.items()
+        ]
+
+    def _terms_of(self, stores: Sequence[Store]) -> tuple[int, ...]:
+        """The nodes to add up. For a learned scalar, sums along the row are left to the host."""
+        if self._width(stores) > 1:
+            return tuple(store.node for store in stores)
+        terms, wanted = [], [stores[0].node]
+        while wanted:
+            op, _, args, _ = self.nodes[node := wanted.pop()]
+            if op == "add" and len(terms) + len(wanted) < _MOST_BLOCKS:
+                wanted += args
+            else:
+                terms.append(args[0] if op == "sum" else node)
+        return tuple(terms)
 
     def _width(self, stores: Sequence[Store]) -> int:
         return max(store.start + self.nodes[store.node].width for store in stores)
