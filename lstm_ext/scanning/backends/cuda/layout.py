@@ -5,7 +5,6 @@ csrc/scan/cuda/schedule.h has the same records.
 
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
-from itertools import accumulate
 from typing import NamedTuple
 
 from lstm_ext.scanning.program.ir import Node, Program, Store
