@@ -52,7 +52,7 @@ class AllGather {
     constexpr int kSenders = ConsumerMap::kCellWarpThreads;
     if constexpr (kExchange == Exchange::kCluster) {
       constexpr int kPeers = kSenders / kOwnWords;  // that are sent to at once
-      static_assert(kPeers > 0);
+      static_assert(kExchange != Exchange::kCluster || kPeers > 0);
       const int word = map.index % kOwnWords, lap = map.index / kOwnWords;
       const Words value = shared_.outbox[word];
       UNROLL for (int first = 0; first < kBlocks; first += kPeers) {
