@@ -124,6 +124,7 @@ except MemoryError:
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_running_out_of_memory_raises_and_the_next_call_works():
     result = subprocess.run([sys.executable, "-c", OUT_OF_MEMORY], capture_output=True, text=True)
     assert result.stdout == "True\n", result.stderr
