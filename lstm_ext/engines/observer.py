@@ -20,6 +20,7 @@ class Event(NamedTuple):
     call: Call | None = None  # None if it went to torch's operator without validation
     details: Callable[[], list[str]] = list  # which kernels serve it, and on what weights
     owner: object = None  # a cell of the user's own
+    seconds_before: float = 0.0  # that the call has already spent, on finding its route
 
 
 # Takes the event and a function that makes the call, and returns that function's result.
@@ -37,11 +38,18 @@ def observe(event: Event, run: Callable[[], Any]) -> Any:
         return run()
     for observer in tuple(observers):
         run = partial(observer, event, run)
-    _thread.is_in_a_call = True
-    try:
+    with unobserved():
         return run()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """The calls that this thread makes meanwhile are no events."""
+    before, _thread.is_in_a_call = getattr(_thread, "is_in_a_call", False), True
+    try:
+        yield
     finally:
-        _thread.is_in_a_call = False
+        _thread.is_in_a_call = before
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """One call of `scan` from start to end."""
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,12 @@ from lstm_ext.scanning.tracing.hoisting import Hoisting, conformed
 Results = tuple[Tensor, Sequence[Tensor]]
 _FUSED = Route(None, "the fused kernels", fused=True)
 _ADVICE = "see what is fused in docs/scan.md"
+
+
+class Choice(NamedTuple):
+    route: Route
+    run: Callable[[], Results]
+    details: Callable[[], list[str]]
 
 
 def scan(
@@ -78,7 +85,11 @@ def _scan(
         inputs[0], states, lengths, resets, reverse, batched, batch_first, not reason
     )
 
-    output, last = _run(flat_cell, walk, inputs, states, reason)
+    given = flat_cell, walk, inputs, states, reason
+    if torch.compiler.is_dynamo_compiling() or not observer.observers:
+        output, last = _choose(*given).run()
+    else:
+        output, last = _observed(partial(_choose, *given), cell, inputs[0])
     state = arguments.like(state, iter(last))
     if packed is not None:
         return _packed_like(packed, output, lengths), state
@@ -102,45 +113,42 @@ def _why_the_loop(tensors: Sequence[Tensor]) -> str:
     return ""
 
 
-def _run(
+def _choose(
     cell: arguments.FlatCell,
     walk: Walk,
     inputs: Sequence[Tensor],
     states: Sequence[Tensor],
     reason: str,
-) -> Results:
-    loop, advice = Loop(walk, inputs, states), ""
+) -> Choice:
+    """Unless there is a `reason` for the loop already, this takes its first steps to find out."""
+    loop, warning = Loop(walk, inputs, states), False
     if not reason and (walk.steps == 1 or any(state.numel() == 0 for state in states)):
         reason = "since there is at most one step to take"
     if not reason:
         fusion = plans.fuse(cell, loop)
         if isinstance(fusion, str):
-            reason, advice = f"since the cell cannot be fused: {fusion}", _ADVICE
+            reason, warning = f"since the cell cannot be fused: {fusion}", True
         else:
             job, operands = _prepare(fusion, walk, inputs, states)
             where = job.program, states[0].device, walk
             if not (obstacle := job.backend.obstacle(*where, job.scalars)):
                 run = partial(_run_fused, job, operands, states, fusion.dtypes)
-                return _observed(
-                    _FUSED, cell, inputs[0], run, partial(_describe, job.backend, *where)
-                )
-            reason = f"since {obstacle}"
-        warnings.warn(f"lstm_ext.scan runs the Python loop, {reason}", stacklevel=4)
-    route = Route(reference.run, f"the Python loop, {reason}", advice=advice)
-    return _observed(route, cell, inputs[0], partial(loop.finish, cell.checked), list)
+                return Choice(_FUSED, run, partial(_describe, job.backend, *where))
+            reason, warning = f"since {obstacle}", True
+    route = Route(reference.run, f"the Python loop, {reason}", advice=_ADVICE * warning)
+    if warning:
+        level = 5 if observer.observers else 4
+        warnings.warn(f"lstm_ext.scan runs {route.description}", stacklevel=level)
+    return Choice(route, lambda: loop.finish(cell.checked), list)
 
 
-def _observed(
-    route: Route,
-    cell: arguments.FlatCell,
-    x: Tensor,
-    run: Callable[[], Results],
-    details: Callable[[], list[str]],
-) -> Results:
-    if torch.compiler.is_dynamo_compiling() or not observer.observers:
-        return run()
-    weights = list(cell.cell.parameters()) if isinstance(cell.cell, torch.nn.Module) else []
-    event = observer.Event(route, weights, x, details=details, owner=cell.cell)
+def _observed(choose: Callable[[], Choice], cell: Any, x: Tensor) -> Results:
+    start = time.perf_counter()
+    with observer.unobserved():
+        route, run, details = choose()
+    spent = time.perf_counter() - start
+    weights = list(cell.parameters()) if isinstance(cell, torch.nn.Module) else []
+    event = observer.Event(route, weights, x, details=details, owner=cell, seconds_before=spent)
     return observer.observe(event, run)  # type: ignore[no-any-return]
 
 

@@ -143,6 +143,8 @@ def test_explain_says_the_same():
     assert "sort at" in text
     cell, x, h = sample_of(lambda s, x, h: h.tanh() @ s.w)
     assert "the fused kernels" in lstm_ext.explain(Model(cell), x, h)
+    text = lstm_ext.explain(Model(nn.GRUCell(12, 12)), x, h)
+    assert "the fused kernels" in text and "torch's own" not in text
 
 
 def test_a_choice_made_by_pythons_generator():

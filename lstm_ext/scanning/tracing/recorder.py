@@ -19,6 +19,7 @@ from lstm_ext.core.torch_private import any_autocast_enabled, hidden_from_dynamo
 from lstm_ext.scanning import torch_private
 from lstm_ext.scanning.tracing.elementwise import SPECIAL_EXPONENTS
 from lstm_ext.scanning.tracing.functions import FunctionWatcher
+from lstm_ext.scanning.tracing.objections import objection
 from lstm_ext.scanning.tracing.operators import Operator, describe
 from lstm_ext.scanning.tracing.shortcuts import Lesson
 from lstm_ext.scanning.tracing.trace import (
@@ -31,7 +32,7 @@ from lstm_ext.scanning.tracing.trace import (
     overlay,
     with_gradient_of,
 )
-from lstm_ext.scanning.tracing.writes import Writes, geometry_of, has_storage, shares_storage
+from lstm_ext.scanning.tracing.writes import Writes, geometry_of, has_storage
 
 _LIBRARIES = tuple(
     f"{Path(path).parent}{os.sep}" for path in (torch.__file__, Path(__file__).parents[1])
@@ -51,14 +52,14 @@ class Recorder(torch_private.DispatchMode):
         self.lines: dict[int, str] | None = {} if notes_lines else None
         self.refusal: str | None = None
         self.lesson: Lesson | None = None
+        self.differentiates = torch.is_grad_enabled()
+        self.arguments: list[Any] = []
+        self.made: list[Any] = []  # invariants in new storage
+        self.without_history: set[int] = set()  # entries that made new storage under no_grad
 
-        self._differentiates = torch.is_grad_enabled()
         self._alive: list[Tensor] = []  # those that depend on the step, so that their ids stay
         self._refs: dict[int, Ref] = {}  # by their ids
         self._invariant_refs: dict[int, Ref] = {}
-        self._arguments: list[Any] = []
-        self._made: list[Any] = []  # invariants in new storage
-        self._without_history: set[int] = set()  # entries that made new storage under no_grad
         self._writes: Writes | None = None
 
     def record(
@@ -68,7 +69,7 @@ class Recorder(torch_private.DispatchMode):
         states: Sequence[Tensor],
     ) -> Sequence[Tensor]:
         """Calls cell(inputs, states). No tensor may be in these twice."""
-        self._arguments = [*states, *inputs]
+        self.arguments = [*states, *inputs]
         for kind, tensors in (STATE, states), (INPUT, inputs):
             for index in range(len(tensors)):
                 self._enter(kind, (index,), (), (tensors[index],))
@@ -76,12 +77,12 @@ class Recorder(torch_private.DispatchMode):
         with FunctionWatcher(self), self:
             results = cell(inputs, states)
         self.results = tuple(map(self.read, results))
-        self._made = []
+        self.made = []
         if self._escaped(before, results):
             gc.collect(1)
             if self._escaped(before, results):
                 self.refusal = self.refusal or "it keeps a tensor from one step, or hands it out"
-        self._alive, self._arguments = [], []
+        self._alive, self.arguments = [], []
         return results
 
     def depends(self, tensor: Any) -> bool:
@@ -97,7 +98,7 @@ class Recorder(torch_private.DispatchMode):
         if self.refusal or self._refs.keys().isdisjoint(map(id, tensors)):
             return False
         is_alone = torch_private.dispatch_modes() == 1 and not any_autocast_enabled()
-        return is_alone and torch.is_grad_enabled() is self._differentiates
+        return is_alone and torch.is_grad_enabled() is self.differentiates
 
     def refuse(self, name: str, why: str) -> None:
         self.refusal = self.refusal or f"{name} at {_line()} {why}"
@@ -110,7 +111,7 @@ class Recorder(torch_private.DispatchMode):
         if operator.decomposition:
             with self:
                 return operator.decomposition(*args, **kwargs)
-        in_no_grad = self._differentiates and not torch.is_grad_enabled()
+        in_no_grad = self.differentiates and not torch.is_grad_enabled()
         # Unlike no_grad, a Function turns forward AD off too.
         if in_no_grad and not torch_private.forward_ad_enabled() and self._any_depends(args):
             self.refuse(operator.name, "is part of a custom autograd.Function")
@@ -124,9 +125,8 @@ class Recorder(torch_private.DispatchMode):
             depends = self._any_depends(read)
         else:
             depends = not self._refs.keys().isdisjoint(map(id, read))
-        if not operator.is_ordinary and (
-            why := self._objection(operator, args, kwargs, read, depends)
-        ):
+        why = not operator.is_ordinary and objection(self, operator, args, kwargs, depends)
+        if why:
             self.refuse(operator.name, why)
             return operator.call(*args, **kwargs)
         if depends or operator.is_random:
@@ -137,48 +137,9 @@ class Recorder(torch_private.DispatchMode):
         if self.lesson:
             self.lesson.hear_invariant(operator, args, result)
         if not operator.aliases:
-            self._made += result if isinstance(result, (list, tuple)) else (result,)
+            self.made += result if isinstance(result, (list, tuple)) else (result,)
         # Two steps' invariants are compared, and would differ in what was never written.
         return result.zero_() if operator.is_uninitialized else result
-
-    def _objection(
-        self, operator: Operator, args: Any, kwargs: Any, read: Sequence[Any], depends: bool
-    ) -> str:
-        tensors = [given for given in read if isinstance(given, Tensor)]
-        is_entered = depends or operator.is_random
-        if is_entered and operator.functional is None:
-            return "writes to an argument in a way that cannot be followed"
-        for target in operator.written(args, kwargs):
-            if why := self._write_objection(target, is_entered):
-                return why
-        if "batch_norm" in operator.name and args[3] is not None and args[5] is True:
-            return "updates its running statistics at every step"
-        if not depends:
-            has_gradient = operator.is_random and any(tensor.requires_grad for tensor in tensors)
-            return "is random and has a gradient" if has_gradient else ""
-        by_position = operator.name == "index" and all(
-            t is None or t.dtype.itemsize > 1 for t in args[1]
-        )
-        if operator.reads_values and not by_position:
-            return "reads a value that changes from step to step"
-        return ""
-
-    def _write_objection(self, tensor: Tensor, is_entered: bool) -> str:
-        if not has_storage(tensor):
-            return "changes a sparse tensor or a tensor subclass"
-        if not self.depends(tensor):
-            if not shares_storage(tensor, self._made):
-                return "changes a tensor that the step did not make"
-            if shares_storage(tensor, [*self.invariants.values()]):
-                return "changes a tensor that the step has already used"
-            is_hidden = is_entered and tensor.requires_grad
-        elif shares_storage(tensor, self._arguments):
-            return "changes the input or the state in place"
-        else:
-            ref = self.read(tensor)
-            has_no_gradient = ref.entry in self._without_history and not torch.is_grad_enabled()
-            is_hidden = self._differentiates and ref.detached and not has_no_gradient
-        return "writes in place where its gradient cannot be followed" if is_hidden else ""
 
     def _run(
         self, operator: Operator, args: Any, kwargs: Any, is_draw: bool, in_no_grad: bool
@@ -187,16 +148,8 @@ class Recorder(torch_private.DispatchMode):
             self._writes = writes = self._writes or Writes()
             if not self.depends(args[0]):
                 writes.keep_contents(args[0])
-        encoded = (
-            self._encode(operator, args)
-            if operator.is_ordinary
-            else self._encode_special(operator, args)
-        )
-        named = (
-            tuple(zip(kwargs, self._encode(operator, kwargs.values()), strict=True))
-            if kwargs
-            else ()
-        )
+        encode = self._encode if operator.is_ordinary else self._encode_special
+        encoded, named = encode(operator, args), self._encode(operator, kwargs.items())
         result = operator.call(*args, **kwargs)
 
         outputs = result if isinstance(result, (list, tuple)) else (result,)
@@ -206,9 +159,9 @@ class Recorder(torch_private.DispatchMode):
         if is_draw:
             self.draws.append([output.clone() for output in outputs])
         if detached and (
-            not operator.aliases or (type(first) is Ref and first.entry in self._without_history)
+            not operator.aliases or (type(first) is Ref and first.entry in self.without_history)
         ):
-            self._without_history.add(index)
+            self.without_history.add(index)
         if operator.writes:
             if detached and type(first) is Ref and not first.detached:  # under no_grad
                 self._enter(with_gradient_of, (self._refs[id(result)], first), (), outputs)
@@ -235,11 +188,7 @@ class Recorder(torch_private.DispatchMode):
             strides = None if like.is_contiguous() else torch.empty_like(like).stride()
             template = Literal(tuple(like.shape), like.dtype, like.device, None, strides)
             return template, *self._encode(operator, args[1:])
-        if (
-            operator.name in ("pow", "pow_")
-            and type(args[1]) is not Tensor
-            and args[1] in SPECIAL_EXPONENTS
-        ):
+        if operator.name in ("pow", "pow_") and args[1] in SPECIAL_EXPONENTS:
             return *self._encode(operator, args[:1]), args[1]
         if operator.takes_indices and self.depends(args[0]):
             return self.read(args[0]), *(self._indices(given) for given in args[1:])
