@@ -1,7 +1,6 @@
 """The CUDA host on the emulator: how it lays out GEMMs, and what it asks of the driver."""
 
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -171,7 +170,7 @@ def test_a_pass_allocates_its_scratch_once(use, monkeypatch):
 
 @pytest.mark.sampled(0)
 def test_calls_and_memory_on_the_workloads():
-    (found,) = benchmark.measure([Path(lstm_ext.__file__).parents[1]], ["workloads", "options"])
+    found = benchmark.measure(["workloads", "options"])
     assert sum(count for count, _, _ in found["workloads"].values()) <= 342
     peaks = {name: megabytes for name, (_, _, megabytes) in found["options"].items()}
     assert max(peaks["lengths"], peaks["resets"]) < 1.01 * peaks["plain"]
