@@ -100,19 +100,24 @@ void multiply_tiles(const TileRun<Real>& given) {
           // A short tile of such wide vectors outruns the hardware prefetcher.
           UNROLL for (int v = 0; v < Vectors; ++v) __builtin_prefetch(b_at(v) + 16);
         }
-        const auto add = [&](int row, int v, const V* weights) LAMBDA_INLINE {
-          const Real* const from = a + row_offsets[row];
-          sums[row][v] = multiply_add<Kind>(sums[row][v], broadcast(from[0]),
-                                            broadcast(from[elements_per_k(Kind) - 1]), weights);
-        };
+        const auto element = [&](int row, int i)
+                                 LAMBDA_INLINE { return broadcast(a[row_offsets[row] + i]); };
+        constexpr int kLast = elements_per_k(Kind) - 1;
         if constexpr (kByRows) {
           UNROLL for (int row = 0; row < Height; ++row) {
-            UNROLL for (int v = 0; v < Vectors; ++v) add(row, v, b_at(v));
+            // Once for the row, since clang would load them again after each volatile asm.
+            const V first = element(row, 0), last = element(row, kLast);
+            UNROLL for (int v = 0; v < Vectors; ++v) {
+              sums[row][v] = multiply_add<Kind>(sums[row][v], first, last, b_at(v));
+            }
           }
         } else {
           UNROLL for (int v = 0; v < Vectors; ++v) {
             const V weights = in_register(load_bytes<V>(b_at(v), sizeof(V)));
-            UNROLL for (int row = 0; row < Height; ++row) add(row, v, &weights);
+            UNROLL for (int row = 0; row < Height; ++row) {
+              sums[row][v] =
+                  multiply_add<Kind>(sums[row][v], element(row, 0), element(row, kLast), &weights);
+            }
           }
         }
       }
