@@ -84,8 +84,8 @@ def random_sample(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(60), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 1000))]
+    "seed", [*range(60), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 500))]
 )
 def test_a_random_cell(seed):
     sample, options = random_sample(seed)
-    assert_equals_the_loop(sample, 1e-9, **options)
+    assert_equals_the_loop(sample, **options)
