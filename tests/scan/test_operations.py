@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lstm_ext
-from tests.scan.cells import Cell, Sample
+from tests.scan.cells import Cell, Sample, loop
 from tests.scan.checks import assert_equals_the_loop, fused
 
 # Expressions of the state h, the input x and the members of the cell s.
@@ -225,3 +225,21 @@ def test_float32_functions_over_their_whole_range(name, instruction_set):
     expected = getattr(values.double(), name)().float()
     atol = 2e-7 if name in ("sin", "cos") else 2e-38
     torch.testing.assert_close(output[0], expected, rtol=4e-7, atol=atol, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_the_operators_that_torchs_cells_call_on_a_gpu(kind):
+    """They have no CPU kernel, so the step that is recorded gets one that only has their shapes."""
+    cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(5, 6)
+    operator, count = f"_thnn_fused_{kind}_cell", 1 + (kind == "lstm")
+
+    def as_on_a_gpu(x, state):
+        gates = x @ cell.weight_ih.t(), state[0] @ cell.weight_hh.t()
+        fused_cell = getattr(torch.ops.aten, operator)
+        return fused_cell(*gates, state[-1], cell.bias_ih, cell.bias_hh)[:count]
+
+    x, state = torch.randn(4, 3, 5), tuple(torch.randn(3, 6) for _ in range(count))
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), fused():
+        library.impl(operator, lambda *args: tuple(args[2] + k for k in range(count + 1)), "CPU")
+        output, _ = lstm_ext.scan(as_on_a_gpu, x, state)
+    torch.testing.assert_close(output, loop(cell, x, state if count == 2 else state[0])[0])
