@@ -34,11 +34,7 @@ def assert_equals_the_loop(sample, tolerance=1e-11, **options):
     for _ in range(2):
         with fused():
             found = results(lstm_ext.scan, sample, **options)
-        for name, exact in expected.items():  # a sum's error goes by its terms, not by its result
-            size = max(1, exact.nan_to_num(0, 0, 0).abs().max())
-            torch.testing.assert_close(
-                found[name], exact, rtol=0, atol=tolerance * float(size), equal_nan=True
-            )
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def assert_as_accurate_as_the_loop(sample, dtype, context=torch.enable_grad, **options):
