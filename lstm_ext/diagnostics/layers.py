@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from lstm_ext.core import torch_private
 from lstm_ext.core.bounded import remember
 from lstm_ext.core.config import Config
 from lstm_ext.engines.observer import Event
@@ -75,25 +74,14 @@ class Namer:
         return Layer("", "function", _sizes(event))
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _running_modules() -> Iterator[nn.Module]:
     """Those whose methods are on this thread's stack, innermost first."""
-    for frame in _frames():
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
         is_method = frame.f_code.co_varnames[:1] == ("self",)
         if is_method and isinstance(module := frame.f_locals.get("self"), nn.Module):
             yield module
-
-
-def is_traced_by_scan() -> bool:
-    """`scan` calls a cell, and so any of torch's cells within it, to learn what it does."""
-    names = (frame.f_globals.get("__name__", "") for frame in _frames())
-    return torch_private.in_dispatch_mode() and any("lstm_ext.scanning." in name for name in names)
+        frame = frame.f_back
 
 
 def _sizes(event: Event) -> str:

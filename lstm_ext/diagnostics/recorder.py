@@ -17,7 +17,7 @@ from lstm_ext.convert import dispatch
 from lstm_ext.core import torch_private
 from lstm_ext.core.call import Route
 from lstm_ext.core.config import Config
-from lstm_ext.diagnostics.layers import Layer, Namer, is_traced_by_scan
+from lstm_ext.diagnostics.layers import Layer, Namer
 from lstm_ext.diagnostics.timer import Timer
 from lstm_ext.engines import observer
 from lstm_ext.engines.observer import Event
@@ -73,7 +73,7 @@ class Recorder:
         first_node, start = torch_private.next_node_number(), usage.timer.now()
         self.overhead += time.perf_counter() - begun
         results = run()
-        usage.timer.add(start)
+        usage.timer.add(start, event.seconds_before)
         begun = time.perf_counter()
         usage.timer.add_backward(results, first_node)
         self.overhead += time.perf_counter() - begun
@@ -84,8 +84,6 @@ class Recorder:
         packed = isinstance(event.input, PackedSequence)
         x = event.input if type(event.input) is Tensor else tree_leaves(event.input)[0]
         if not isinstance(x, Tensor) or torch.jit.is_tracing() or torch.compiler.is_compiling():
-            return None
-        if event.config and not event.route.fused and is_traced_by_scan():
             return None
         shape = tuple(x.shape)
         if packed:

@@ -27,9 +27,10 @@ class Timer:
         event.record(torch.cuda.current_stream(self._gpu))
         return event
 
-    def add(self, start: Any) -> Any:
+    def add(self, start: Any, earlier_seconds: float = 0.0) -> Any:
         """Count the time since `start`, which came from `now`, and return the present."""
         end = self.now()
+        self._seconds += earlier_seconds
         if isinstance(end, float):
             self._seconds += end - start
         elif start is not None and end is not None:
