@@ -77,6 +77,7 @@ def test_a_script_and_the_processes_that_it_starts(python):
 
 
 @pytest.mark.sampled(0)
+@pytest.mark.skipif(sys.platform != "linux", reason="torchrun is made for Linux")
 def test_a_module_beneath_torchrun(python):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=1", "--rdzv-backend=c10d"
     on_loopback = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
