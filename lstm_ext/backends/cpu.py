@@ -40,7 +40,8 @@ def describe(call: Call) -> list[str]:
 def settings() -> tuple[bool, str, str]:
     """The switches that `yields_to_torch` reads: oneDNN's own, its LSTM's and its matmul's."""
     precision = torch_private.fp32_precision
-    return torch.backends.mkldnn.enabled, precision("mkldnn", "rnn"), precision("mkldnn", "matmul")
+    enabled = bool(torch.backends.mkldnn.enabled)
+    return enabled, precision("mkldnn", "rnn"), precision("mkldnn", "matmul")
 
 
 def yields_to_torch(call: Call) -> bool:
