@@ -32,7 +32,7 @@ constexpr bool kMayUseDot = true, kDotIsUnsigned = false;
 INLINE Floats add_dot_products(Floats sum, Floats row, Floats weights) {
   asm(
 #ifndef __ARM_FEATURE_DOTPROD
-      ".arch_extension dotprod\n"
+      ".arch armv8.2-a+dotprod\n"  // GNU as refuses the extension on plain Armv8
 #endif
       "sdot %0.4s, %1.16b, %2.16b"
       : "+w"(sum)
