@@ -8,7 +8,10 @@ namespace lstm {
 // The kernels know a cell only through this file. Every kind has kGates gate slots, each fed by
 // W_ih x, W_hh h or their sum. A GRU's state c is its h, and its slots i, f, g and o hold r, z, the
 // candidate's W_ih x and the candidate's W_hh h.
-enum class CellKind { kLstm, kGru };
+enum class CellKind { kLstm, kGru, kRnnTanh, kRnnRelu };
+
+// The others are step programs (csrc/scan), to which nothing below applies.
+INLINE constexpr bool is_built_in(CellKind kind) { return kind <= CellKind::kGru; }
 
 constexpr int kGates = 4;      // i, f, g, o
 constexpr int kPeepholes = 3;  // i, f, o

@@ -83,7 +83,10 @@ struct Layer {
   INLINE i64 y_stride() const { return directions * output; }
   INLINE bool projected() const { return output != hidden; }
   INLINE bool normalized() const { return bool(direction[0].weights.ln_ih); }
-  INLINE i64 gate_width() const { return (normalized() ? 2 : 1) * kGates * hidden; }
+  // An RNN saves the h that enters each step, and the one that leaves it.
+  INLINE i64 gate_width() const {
+    return (!is_built_in(kind) ? 2 : normalized() ? 2 * kGates : kGates) * hidden;
+  }
   INLINE i64 gate_stride() const { return directions * gate_width(); }
 
   // The h that feeds step t, before recurrent dropout: null stands for zeros.

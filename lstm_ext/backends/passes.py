@@ -49,7 +49,7 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {"cells": (count, *tokens, hidden)} if is_built_in else {}
     recomputes = config.save_memory and is_built_in
     if not recomputes:
-        width = (8 if config.layer_norm else 4) * hidden
+        width = (2 if not is_built_in else 8 if config.layer_norm else 4) * hidden
         shapes["gates"] = config.num_layers, *tokens, directions(config), width
     # The inner layers' outputs are the others' inputs. Recomputing the gates takes the last too.
     if outputs := config.num_layers - (not recomputes):

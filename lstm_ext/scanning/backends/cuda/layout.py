@@ -190,7 +190,7 @@ class Layout:
         """The nodes to add up. For a learned scalar, sums along the row are left to the host."""
         if self._width(stores) > 1:
             return tuple(store.node for store in stores)
-        terms, wanted = [], [stores[0].node]
+        terms, wanted = list[int](), [stores[0].node]
         while wanted:
             op, _, args, _ = self.nodes[node := wanted.pop()]
             if op == "add" and len(terms) + len(wanted) < _MOST_BLOCKS:
