@@ -56,33 +56,31 @@ def row_options(steps, batch):
     return {"lengths": lengths, "resets": torch.rand(steps, batch) < 0.2}
 
 
-def _pooled(found):
-    """The rule compares norms, and one number's error is luck. So it joins the other vectors."""
-    if all(tensor.numel() > 1 for tensor in found.values()):
-        return found
-    vectors = torch.cat([tensor for tensor in found.values() if tensor.dim() == 1])
-    return {name: t for name, t in found.items() if t.numel() > 1} | {"d vectors": vectors}
+def _pooled(run, sample, **options):
+    """The rule compares norms, and one number's error is luck. So such a cell gets many losses."""
+    has_a_scalar = any(parameter.numel() == 1 for parameter in sample.cell.parameters())
+    runs = [results(run, sample, seed, **options) for seed in range(16 if has_a_scalar else 1)]
+    return {name: torch.stack([found[name] for found in runs]) for name in runs[0]}
 
 
 def assert_accurate(sample, device, mode, context=nullcontext, **options):
     """The accuracy rule, with the loop in this mode as the yardstick."""
     sample = sample.to(device, MODES[mode])
     options = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
-    truth = results(loop, copy.deepcopy(sample).to(device, torch.float64), **options)
+    truth = _pooled(loop, copy.deepcopy(sample).to(device, torch.float64), **options)
 
     def under_context(run):
         def call(*args, **kwargs):
             with context():
                 return run(*args, **kwargs)
 
-        return results(call, sample, **options)
+        return _pooled(call, sample, **options)
 
     with precision(mode):
         with Tf32() if mode == "tf32" else nullcontext():
             theirs = under_context(loop)
         with fused():
             ours = under_context(lstm_ext.scan)
-    truth, theirs, ours = map(_pooled, (truth, theirs, ours))
     slack = FLOAT64_TOLERANCE if mode == "float64" else ULPS * torch.finfo(MODES[mode]).eps
     for name, exact in truth.items():
         assert ours[name].dtype == theirs[name].dtype, name
