@@ -26,8 +26,8 @@ HAS_CUDA = PLATFORM != "macos"
 ZIG_TARGETS = {
     "linux-x86_64": "x86_64-linux-gnu.2.28",
     "linux-aarch64": "aarch64-linux-gnu.2.28",
-    # Exported, pybind11's exceptions would be merged with torch's, which use another C++ library.
-    "macos": "aarch64-macos.14.0 -DPYBIND11_EXPORT_EXCEPTION=",
+    # Or dyld would merge pybind11's exception types with torch's, which use another C++ library.
+    "macos": "aarch64-macos.14.0 -Dpybind11=lstm_pybind11",
     "win-amd64": "x86_64-windows-gnu -DMS_WIN64",
 }
 IS_NATIVE_LINUX = sys.platform == "linux" and "_PYTHON_HOST_PLATFORM" not in os.environ
